@@ -1,0 +1,67 @@
+import os
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+os.environ.update(
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    VLLM_CPU_OMP_THREADS_BIND="nobind",
+    OMP_NUM_THREADS="1",
+)
+
+from tests.support import pools
+from tests.support.checkpoints import HAS_GPU, save_llama
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory) -> Path:
+    return save_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(autouse=True)
+def pool_dir(tmp_path, monkeypatch):
+    """Each test has a local pool of its own, stopped afterwards."""
+    directory = tmp_path / "pool"
+    monkeypatch.setenv("KVPOOL_DIR", str(directory))
+    yield directory
+    pools.stop_all(tmp_path)
+
+
+@pytest.fixture
+def make_rig(model, pool_dir):
+    from tests.support.rig import Rig
+
+    rigs = []
+
+    def make(model=model, **options):
+        rigs.append(Rig(model, **options))
+        return rigs[-1]
+
+    yield make
+    for rig in rigs:
+        rig.close()
+
+
+@pytest.fixture
+def hold():
+    """Stall a loader's or saver's thread for the length of a `with` block."""
+
+    @contextmanager
+    def hold(mover):
+        released = threading.Event()
+        mover.lane.submit(released.wait)
+        try:
+            yield
+        finally:
+            released.set()
+
+    return hold

@@ -1,0 +1,83 @@
+"""Starting, damaging and stopping real pool servers."""
+
+import ctypes
+import os
+import socket
+import struct
+import subprocess
+import sys
+import time
+from contextlib import closing, suppress
+
+import psutil
+
+from vllm_kvpool.pool.client import Session
+from vllm_kvpool.pool.directory import ServerFiles
+from vllm_kvpool.pool.network import free_ports
+
+KVPOOL = [sys.executable, "-m", "vllm_kvpool"]
+POOL_SIZE = "128MiB"
+
+
+def serve(*arguments, directory=None, pool_size=POOL_SIZE):
+    """Run `kvpool serve` until it is ready."""
+    environment = os.environ | ({"KVPOOL_DIR": str(directory)} if directory else {})
+    command = [*KVPOOL, "serve", "--detach", f"--pool-size={pool_size}", *arguments]
+    subprocess.run(command, env=environment, check=True, timeout=60)
+
+
+def serve_cluster(directory):
+    """Run a master and its memory as if on another host, and return its address."""
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    serve(f"--listen={address}", directory=directory)
+    return address
+
+
+def connect(master=None, staging_bytes=0):
+    return closing(Session(ServerFiles(master), staging_bytes, map_segment=True))
+
+
+def servers(directory):
+    """The processes behind the sockets under a test's own directory."""
+    found = []
+    for path in directory.rglob("*.sock"):
+        folder = os.open(path.parent, os.O_PATH)
+        with socket.socket(socket.AF_UNIX) as connection, suppress(OSError, psutil.Error):
+            connection.connect(f"/proc/self/fd/{folder}/{path.name}")
+            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            found.append(psutil.Process(struct.unpack("3i", credentials)[0]))
+        os.close(folder)
+    return found
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def stop_all(directory):
+    for server in servers(directory):
+        server.kill()
+        wait_until(lambda server=server: is_gone(server))
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+
+
+def overwrite(key, object_bytes, data, at=0):
+    """Change a stored object behind Mooncake's back."""
+    with connect() as session:
+        (offset,) = session.locate([key], object_bytes)
+        assert offset >= 0
+        ctypes.memmove(session.segment.address + offset + at, data, len(data))
+
+
+def fill_with_nans():
+    with connect() as session:
+        ctypes.memset(session.segment.address, 0xFF, session.segment.size)

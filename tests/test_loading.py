@@ -1,0 +1,233 @@
+"""Hits, through the real scheduler. The rig checks every KV byte that a request reads."""
+
+import ctypes
+
+import pytest
+import torch
+from vllm.v1.request import RequestStatus
+
+from tests.support import pools
+from tests.support.checkpoints import prompt
+from tests.support.rig import BLOCK, CHUNK
+from vllm_kvpool.worker import chunk_format
+
+both_modes = pytest.mark.parametrize("load_async", [True, False], ids=["async", "sync"])
+both_routes = pytest.mark.parametrize("read_in_place", [True, False], ids=["in-place", "get"])
+
+
+@pytest.fixture(autouse=True)
+def patient_lookups(monkeypatch):
+    """So that a busy machine does not spread one step's requests over two."""
+    monkeypatch.setattr("vllm_kvpool.scheduler.lookup._WAIT_SECONDS_PER_STEP", 0.5)
+
+
+@both_modes
+@both_routes
+def test_hit_lengths_around_block_and_chunk_boundaries(make_rig, load_async, read_in_place):
+    producer = make_rig(role="kv_producer")
+    consumer = make_rig(role="kv_consumer", load_async=load_async, read_in_place=read_in_place)
+    hits = {1: 0, 33: 0, 63: 0, 64: 32, 65: 64, 96: 64, 127: 64, 128: 96, 129: 128, 700: 640}
+    for length, hit in hits.items():
+        producer.run(prompt(length, seed=length))
+        assert consumer.run(prompt(length, seed=length)).computed == length - hit
+    assert consumer.totals["loaded_tokens"] == sum(hits.values())
+    assert bool(consumer.totals["chunks_read_in_place"]) == read_in_place
+    assert bool(consumer.totals["chunks_fetched"]) != read_in_place
+
+
+@pytest.mark.parametrize("layout", ["LBNHC", "LBHNC", "BLNHC", "BLHNC"])
+def test_each_contiguous_layout(make_rig, layout):
+    make_rig(layout=layout).run(prompt(300))
+    assert make_rig(layout=layout, blocks=100).run(prompt(300)).computed == 300 - 256
+
+
+@both_modes
+def test_a_local_hit_that_ends_inside_a_chunk_is_left_alone(make_rig, load_async):
+    consumer = make_rig(role="kv_consumer", load_async=load_async)
+    consumer.run(prompt(CHUNK + BLOCK + 1))
+    make_rig().run(prompt(300))
+    consumer.run(prompt(300))
+    ((span,),) = [loads for loads, _ in consumer.plans if loads]
+    assert (span.start, span.end) == (CHUNK + BLOCK, 256)
+    pages = consumer.runner._format.pages([span])
+    assert not pages[0, 0].any() and pages[0, 1].all()
+
+
+@both_routes
+def test_both_modes_write_the_same_bytes(make_rig, read_in_place):
+    make_rig().run(prompt(500))
+    caches = []
+    for load_async in (True, False):
+        rig = make_rig(role="kv_consumer", load_async=load_async, read_in_place=read_in_place)
+        assert rig.run(prompt(500)).computed == 500 - 448
+        caches.append(torch.stack(list(rig.kv.values())).view(torch.int16))
+    assert caches[0].any() and torch.equal(*caches)
+
+
+@pytest.mark.parametrize(("staged_chunks", "gets"), [(None, 1), (8, 3)])
+def test_a_sync_step_gets_all_its_hits_in_full_batches(make_rig, monkeypatch, staged_chunks, gets):
+    producer = make_rig()
+    prompts = [prompt(5 * CHUNK + 1, seed) for seed in range(4)]
+    for tokens in prompts:
+        producer.run(tokens)
+    if staged_chunks:
+        monkeypatch.setattr(chunk_format, "STAGING_BYTES", staged_chunks * producer.object_bytes)
+    consumer = make_rig(role="kv_consumer", load_async=False, read_in_place=False)
+    outcomes = [consumer.add(tokens) for tokens in prompts]
+    consumer.finish()
+    assert [outcome.computed for outcome in outcomes] == [1] * 4
+    assert (consumer.totals["batch_gets"], consumer.totals["chunks_fetched"]) == (gets, 20)
+
+
+@both_routes
+def test_one_chunk_for_two_requests_of_a_step(make_rig, read_in_place):
+    make_rig().run(prompt(200))
+    no_local_cache = {"enable_prefix_caching": False}
+    consumer = make_rig(load_async=False, read_in_place=read_in_place, engine=no_local_cache)
+    outcomes = [consumer.add(prompt(200)) for _ in range(2)]
+    consumer.finish()
+    assert [outcome.computed for outcome in outcomes] == [8, 8]
+
+
+def test_a_load_of_many_batches(make_rig, monkeypatch):
+    producer = make_rig()
+    monkeypatch.setattr(chunk_format, "STAGING_BYTES", 2 * producer.object_bytes)
+    monkeypatch.setattr("vllm_kvpool.scheduler.lookup._FIRST_BATCH_CHUNKS", 3)
+    make_rig().run(prompt(1000))
+    assert make_rig().run(prompt(1000)).computed == 1000 - 960
+
+
+def test_other_requests_run_during_an_async_load(make_rig, hold):
+    make_rig().run(prompt(300))
+    rig = make_rig()
+    with hold(rig.runner._loader):
+        loading, other = rig.add(prompt(300)), rig.add(prompt(50, seed=1), max_tokens=5)
+        rig.step_until(lambda: len(other.tokens) == 5)
+        assert loading.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+    rig.finish()
+    assert loading.computed == 300 - 256
+
+
+def test_an_abort_during_a_load_holds_the_blocks_until_it_ends(make_rig, hold):
+    make_rig().run(prompt(300))
+    rig = make_rig()
+    with hold(rig.runner._loader):
+        request = rig.add(prompt(300)).request
+        rig.step_until(lambda: request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+        rig.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+        rig.step()
+        assert rig.held_blocks == 256 // BLOCK
+    rig.finish()
+
+
+def test_roles(make_rig):
+    consumer, producer = make_rig(role="kv_consumer"), make_rig(role="kv_producer")
+    consumer.run(prompt(200))
+    assert make_rig().run(prompt(200)).computed == 200
+    assert producer.run(prompt(200)).computed == 200
+
+
+def test_salts_and_prompt_logprobs_are_respected(make_rig):
+    make_rig().run(prompt(200), cache_salt="ours")
+    rig = make_rig(role="kv_consumer", engine={"enable_prefix_caching": False})
+    assert rig.run(prompt(200)).computed == 200
+    assert rig.run(prompt(200), cache_salt="theirs").computed == 200
+    assert rig.run(prompt(200), cache_salt="ours", prompt_logprobs=0).computed == 200
+    assert rig.run(prompt(200), cache_salt="ours").computed == 8
+
+
+def replace(rig, key, size, source_key=None):
+    with pools.connect(staging_bytes=2 * rig.object_bytes) as session:
+        ctypes.memset(session.staging_address, 1, size)
+        if source_key:
+            assert session.get([source_key], size) == [True]
+        session.remove([key])
+        assert session.put([key], size) == [True]
+
+
+def remove(rig, keys, index):
+    with pools.connect() as session:
+        session.remove([keys[index]])
+
+
+DAMAGE = {
+    "removed": remove,
+    "flipped": lambda rig, keys, i: pools.overwrite(keys[i], rig.object_bytes, b"\xff", at=9001),
+    "short": lambda rig, keys, i: replace(rig, keys[i], rig.object_bytes // 2),
+    "long": lambda rig, keys, i: replace(rig, keys[i], rig.object_bytes * 2),
+    "another-key": lambda rig, keys, i: replace(rig, keys[i], rig.object_bytes, keys[i - 1]),
+}
+
+
+def damage_before_next_load(rig, damage):
+    loader = rig.runner._loader
+
+    def submit(*arguments):
+        del loader.submit
+        damage()
+        return loader.submit(*arguments)
+
+    loader.submit = submit
+
+
+@both_modes
+@both_routes
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE.keys())
+def test_a_bad_chunk_is_recomputed_and_replaced(make_rig, load_async, read_in_place, damage):
+    rig = make_rig(load_async=load_async, read_in_place=read_in_place)
+    assert rig.scheduler.recompute_kv_load_failures
+    for index in (0, 2, 3):
+        tokens = prompt(4 * CHUNK + 10, seed=index)
+        rig.run(tokens)
+        rig.forget_local_cache()
+        damage_before_next_load(rig, lambda t=tokens, i=index: damage(rig, rig.keys(t), i))
+        failed_before = rig.totals["failed_load_tokens"]
+        assert rig.run(tokens, max_tokens=3).computed > (4 - index) * CHUNK
+        assert rig.totals["failed_load_tokens"] - failed_before == (4 - index) * CHUNK
+        rig.forget_local_cache()
+        assert rig.run(tokens).computed == 10
+
+
+def test_a_failed_sync_load_poisons_neither_the_pool_nor_the_local_cache(make_rig):
+    rig = make_rig(load_async=False)
+    rig.run(prompt(2 * CHUNK))
+    rig.forget_local_cache()
+    damage_before_next_load(rig, lambda: remove(rig, rig.keys(prompt(2 * CHUNK)), 0))
+    request = rig.add(prompt(400), max_tokens=4).request
+    rig.step_until(lambda: rig.totals["failed_load_tokens"])
+    rig.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+    rig.finish()
+    assert rig.run(prompt(400)).computed == 400
+    assert make_rig().run(prompt(400)).computed == 400 - 384
+
+
+def test_corrupt_bytes_do_not_stay_in_the_cache(make_rig):
+    make_rig().run(prompt(300))
+    pools.fill_with_nans()
+    rig = make_rig(role="kv_consumer")
+    request = rig.add(prompt(300)).request
+    rig.step_until(lambda: rig.totals["failed_load_tokens"])
+    rig.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+    assert rig.totals["corrupt_chunks"] == 4
+    assert not any(view.isnan().any() for view in rig.kv.values())
+
+
+@both_modes
+def test_a_bug_in_the_load_costs_a_recompute(make_rig, load_async):
+    make_rig().run(prompt(300))
+    rig = make_rig(load_async=load_async)
+    rig.runner._loader._copy_in = lambda *_: 1 / 0
+    assert rig.run(prompt(300)).computed >= 300
+
+
+def test_unpinnable_memory_is_read_by_copying(make_rig, monkeypatch):
+    producer = make_rig()
+    producer.run(prompt(300))
+    device = type(producer.runner._device)
+    pin, staging = device.pin, chunk_format.STAGING_BYTES
+    monkeypatch.setattr(
+        device, "pin", lambda self, at, size: size == staging and pin(self, at, size)
+    )
+    rig = make_rig()
+    assert rig.run(prompt(300)).computed == 300 - 256
+    assert (rig.totals["chunks_fetched"], rig.totals["chunks_read_in_place"]) == (4, 0)

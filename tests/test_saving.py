@@ -1,0 +1,107 @@
+"""What is saved and when, and the blocks that a save holds."""
+
+import random
+
+import pytest
+from vllm.v1.request import RequestStatus
+
+from tests.support import pools
+from tests.support.checkpoints import prompt
+from tests.support.rig import BLOCK, CHUNK
+
+
+def saved_ranges(rig):
+    return [(span.start, span.end) for _, save in rig.plans if save for span in save.spans]
+
+
+def stored(rig, tokens):
+    with pools.connect() as session:
+        return session.exists(rig.keys(tokens))
+
+
+def test_chunked_prefill_saves_each_chunk_in_the_step_that_completes_it(make_rig):
+    rig = make_rig(engine={"max_num_batched_tokens": 100})
+    rig.run(prompt(330), max_tokens=80)
+    assert saved_ranges(rig) == [(0, 64), (64, 192), (192, 256), (256, 320)]
+    assert make_rig().run(prompt(330)).computed == 10
+
+
+def test_what_the_pool_has_is_not_put_again(make_rig):
+    make_rig().run(prompt(2 * CHUNK))
+    producer, both = make_rig(role="kv_producer"), make_rig()
+    producer.run(prompt(3 * CHUNK))
+    both.run(prompt(4 * CHUNK))
+    assert producer.totals["saved_tokens"] == both.totals["saved_tokens"] == CHUNK
+    assert saved_ranges(both) == [(3 * CHUNK, 4 * CHUNK)]
+
+
+def test_a_local_hit_restores_what_the_pool_lost(make_rig):
+    rig = make_rig()
+    rig.run(prompt(200))
+    with pools.connect() as session:
+        session.remove(rig.keys(prompt(200))[:1])
+    rig.run(prompt(300))
+    assert all(stored(rig, prompt(300)))
+
+
+def test_a_stalled_save_holds_up_no_step_and_keeps_its_bytes(make_rig, hold):
+    rig = make_rig(blocks=40)
+    with hold(rig.runner._saver):
+        for seed in range(6):  # Enough to overwrite every block that is not pinned.
+            outcome = rig.add(prompt(256, seed), max_tokens=2)
+            rig.step_until(outcome.request.is_finished)
+        rig.step()
+        assert rig.held_blocks == 3 * 256 // BLOCK
+        assert rig.connector.has_pending_push_work() and rig.connector.has_pending_block_frees()
+    rig.finish()
+    assert not rig.connector.has_pending_push_work()
+    assert rig.totals["saved_tokens"] == rig.totals["dropped_save_tokens"] == 3 * 256
+    assert make_rig().run(prompt(256, 0)).computed == BLOCK
+
+
+def test_shutdown_flushes_saves_without_another_step(make_rig, hold):
+    rig = make_rig()
+    with hold(rig.runner._saver):
+        rig.step_until(rig.add(prompt(300)).request.is_finished)
+    rig.close()
+    assert all(stored(rig, prompt(300)))
+
+
+def test_a_bug_in_the_save_gives_its_blocks_back(make_rig):
+    rig = make_rig()
+    rig.runner._saver._copy_out = lambda *_: 1 / 0
+    rig.run(prompt(300))
+    assert (rig.held_blocks, rig.totals["dropped_save_tokens"]) == (0, 256)
+
+
+def test_new_weights_end_all_sharing(make_rig):
+    make_rig().run(prompt(300))
+    rig = make_rig()
+    keys = rig.keys(prompt(300, seed=1))
+    rig.runner._stop_sharing()
+    assert rig.run(prompt(300)).computed == 300
+    rig.run(prompt(300, seed=1))
+    with pools.connect() as session:
+        assert not any(session.exists(keys))
+
+
+@pytest.mark.parametrize("load_async", [True, False], ids=["async", "sync"])
+@pytest.mark.parametrize("seed", range(3))
+def test_random_traffic_in_a_tiny_cache(make_rig, load_async, seed):
+    """Shared prefixes, preemption and aborts: no wrong KV, and every block comes back."""
+    generator = random.Random(seed)
+    rig = make_rig(blocks=34, load_async=load_async, engine={"max_num_batched_tokens": 200})
+    outcomes, aborted = [], set()
+    for index in range(40):
+        shared = prompt(generator.randrange(300), seed=generator.randrange(4))
+        tokens = shared + prompt(generator.randrange(1, 100), seed=100 + index)
+        outcomes.append(rig.add(tokens, max_tokens=40))
+        for _ in range(generator.randrange(12)):
+            rig.step()
+        if generator.random() < 0.2:
+            aborted.add(request_id := generator.choice(outcomes[-4:]).request.request_id)
+            rig.scheduler.finish_requests(request_id, RequestStatus.FINISHED_ABORTED)
+    rig.finish()
+    assert all(len(o.tokens) == 40 for o in outcomes if o.request.request_id not in aborted)
+    assert any(outcome.request.num_preemptions for outcome in outcomes)
+    assert rig.totals["loaded_tokens"] > 0 == rig.totals["failed_load_tokens"]

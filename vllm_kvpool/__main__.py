@@ -1,0 +1,3 @@
+from vllm_kvpool.cli import main
+
+main()

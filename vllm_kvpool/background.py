@@ -1,0 +1,68 @@
+"""A thread that runs tasks in order, and tends its own resources in between."""
+
+import multiprocessing.util
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from vllm_kvpool.log import logger
+
+T = TypeVar("T")
+
+_UPKEEP_SECONDS = 0.5
+# vLLM kills an engine five seconds after asking it to stop.
+_FLUSH_SECONDS = 4.0
+
+
+class Lane:
+    """Whatever `upkeep`, `cleanup` and the tasks share needs no lock: one thread runs them all.
+
+    `upkeep` runs whenever no task waits, and returns True to be called again at once.
+    """
+
+    def __init__(self, name: str, upkeep: Callable[[], object], cleanup: Callable[[], object]):
+        self._upkeep = upkeep
+        self._cleanup = cleanup
+        self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+        self._tasks = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
+        # Unlike atexit, this also runs when a multiprocessing child ends.
+        self.close = multiprocessing.util.Finalize(None, self._flush_and_stop, exitpriority=10)
+
+    def submit(self, task: Callable[[], T]) -> Future[T | None]:
+        """The result is None if the task raised, so that every task ends in the same way."""
+        future: Future[T | None] = Future()
+        self._tasks.put((task, future))
+        return future
+
+    def drain(self) -> None:
+        self.submit(lambda: None).result()
+
+    def _flush_and_stop(self) -> None:
+        self._tasks.put(None)
+        self._thread.join(_FLUSH_SECONDS)
+
+    def _run(self) -> None:
+        wants_upkeep = True
+        while True:
+            try:
+                item = self._tasks.get(timeout=0 if wants_upkeep else _UPKEEP_SECONDS)
+            except queue.Empty:
+                wants_upkeep = bool(self._attempt(self._upkeep))
+                continue
+            if item is None:
+                self._attempt(self._cleanup)
+                return
+            task, future = item
+            if future.set_running_or_notify_cancel():
+                future.set_result(self._attempt(task))
+
+    def _attempt(self, task: Callable[[], T]) -> T | None:
+        try:
+            return task()
+        except Exception:
+            logger.exception("KV pool: unexpected error in %s.", self._thread.name)
+            return None

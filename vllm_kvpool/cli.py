@@ -1,0 +1,68 @@
+"""The `kvpool` command."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from vllm_kvpool.config import ServerSettings
+from vllm_kvpool.errors import PoolError, SetupError
+from vllm_kvpool.pool.launch import EXIT_BAD_SETUP
+from vllm_kvpool.pool.server import serve
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="kvpool", description="Run a KV cache pool for vLLM.")
+    command = parser.add_subparsers(required=True).add_parser(
+        "serve",
+        help="hold this host's pool memory, for engines to come and go",
+        description="Hold this host's pool memory, for engines to come and go. With no address, "
+        "the pool is private to this user and host. KVPOOL_DIR selects among local pools.",
+        argument_default=argparse.SUPPRESS,
+    )
+    command.add_argument(
+        "--pool-size",
+        metavar="SIZE",
+        help="such as 8GiB (default: a quarter of the available memory, at most 16GiB)",
+    )
+    command.add_argument(
+        "--idle-timeout", metavar="SECONDS", help="exit after this long without an engine"
+    )
+    command.add_argument(
+        "--detach", action="store_true", help="go to the background once the pool is ready"
+    )
+    cluster = command.add_argument_group("cluster (Mooncake has no authentication)")
+    master = cluster.add_mutually_exclusive_group()
+    master.add_argument("--listen", metavar="HOST:PORT", help="run a master that others can join")
+    master.add_argument("--master-server-address", metavar="HOST:PORT", help="join this master")
+    cluster.add_argument("--protocol", help="tcp (default) or rdma")
+    cluster.add_argument("--device-name", help="RDMA devices, such as mlx5_0,mlx5_1")
+    cluster.add_argument("--metadata-server", help="the cluster's, if not P2PHANDSHAKE")
+    return parser
+
+
+def _detach() -> Callable[[], object]:
+    """Go on in a child. The parent exits when the returned function is called, or as the child."""
+    reader, writer = os.pipe()
+    if child := os.fork():
+        os.close(writer)
+        ready = os.read(reader, 1)
+        os._exit(0 if ready else os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    os.setsid()
+    return lambda: os.write(writer, b"1")
+
+
+def main() -> NoReturn:
+    options = vars(_parser().parse_args())
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    on_ready = _detach() if options.pop("detach", False) else lambda: None
+    status = 0
+    try:
+        serve(ServerSettings.parse(options), on_ready)
+    except (SetupError, PoolError) as error:
+        print(f"kvpool: {error}", file=sys.stderr)
+        status = EXIT_BAD_SETUP if isinstance(error, SetupError) else 1
+    # Mooncake's exit handlers would spend seconds calling a master that is gone.
+    os._exit(status)

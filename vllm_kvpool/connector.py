@@ -1,0 +1,163 @@
+"""vLLM's connector hooks, each handing over to the scheduler side or the worker side."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+
+from vllm_kvpool import compat
+from vllm_kvpool.config import ConnectorSettings
+from vllm_kvpool.errors import SetupError
+from vllm_kvpool.jobs import StepPlan, WorkerReport
+from vllm_kvpool.log import logger
+from vllm_kvpool.metrics import Counters, PoolStats
+from vllm_kvpool.scheduler.planner import Planner
+from vllm_kvpool.support import refuse_unsupported
+from vllm_kvpool.worker.runner import Runner
+
+if TYPE_CHECKING:
+    from vllm.v1.core.block_pool import BlockPool
+    from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+    from vllm.v1.outputs import KVConnectorOutput
+    from vllm.v1.request import Request
+
+
+def _parse(extra_config: dict[str, Any]) -> ConnectorSettings:
+    try:
+        return ConnectorSettings.parse(extra_config)
+    except SetupError as error:
+        raise SetupError(f"kv_connector_extra_config: {error}") from None
+
+
+class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
+    """Saves the KV of prompts to a Mooncake pool, and loads it in place of computing it."""
+
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: "KVCacheConfig"
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        transfer = self._kv_transfer_config
+        settings = _parse(transfer.kv_connector_extra_config)
+        refuse_unsupported(vllm_config, kv_cache_config)
+        if not settings.load_async and not compat.recovers_from_sync_load_failure(vllm_config):
+            logger.warning("KV pool: loading asynchronously; this vLLM cannot redo a failed step.")
+            settings = settings.model_copy(update={"load_async": True})
+        self._settings = settings
+        self.counters = Counters()
+        if role is KVConnectorRole.WORKER:
+            self._runner = Runner(vllm_config, kv_cache_config, settings, self.counters)
+            return
+        if transfer.kv_load_failure_policy != "recompute":
+            # The scheduler reads this after it has built its connector.
+            transfer.kv_load_failure_policy = "recompute"
+            logger.info("KV pool: set kv_load_failure_policy=recompute, so no request fails.")
+        self._planner = Planner(vllm_config, settings, self.counters)
+
+    @classmethod
+    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
+        # vLLM asks before it loads the model, so a bad option is reported early.
+        return _parse(extra_config).use_layerwise
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return self._settings.load_async
+
+    def get_kv_connector_stats(self) -> PoolStats | None:
+        return self.counters.take_new()
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> PoolStats:
+        return PoolStats(data or {})
+
+    def shutdown(self) -> None:
+        (self._runner if self.role is KVConnectorRole.WORKER else self._planner).close()
+
+    # Scheduler side
+
+    def bind_gpu_block_pool(self, gpu_block_pool: "BlockPool") -> None:
+        self._planner.bind(gpu_block_pool)
+
+    def may_load_async(self, request: "Request") -> bool:
+        return self._settings.load_async and self._kv_transfer_config.is_kv_consumer
+
+    def get_num_new_matched_tokens(
+        self, request: "Request", num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens = self._planner.match(request, num_computed_tokens)
+        return tokens, bool(tokens) and self._settings.load_async
+
+    def update_state_after_alloc(
+        self, request: "Request", blocks: "KVCacheBlocks", num_external_tokens: int
+    ) -> None:
+        self._planner.admit(request, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: "SchedulerOutput") -> StepPlan:
+        return self._planner.plan_step(scheduler_output)
+
+    def update_connector_output(self, connector_output: "KVConnectorOutput") -> None:
+        if isinstance(report := connector_output.kv_connector_worker_meta, WorkerReport):
+            self._planner.take_report(report, connector_output.invalid_block_ids)
+
+    def request_finished(self, request: "Request", block_ids: object) -> tuple[bool, None]:
+        self._planner.forget(request)
+        return False, None  # Saves pin their own blocks.
+
+    request_finished_all_groups = request_finished
+
+    def has_pending_block_frees(self) -> bool:
+        return self._planner.has_pinned_blocks
+
+    # Reports travel only with steps, so an idle engine must step until its pins are released.
+    has_pending_push_work = has_pending_block_frees
+
+    # Worker side
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self._runner.register(kv_caches)
+
+    def on_kv_cache_ready(self) -> None:
+        self._runner.start()
+
+    def unregister_kv_caches(self) -> None:
+        self._runner.drain()
+
+    def bind_connector_metadata(self, connector_metadata: KVConnectorMetadata) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        assert isinstance(connector_metadata, StepPlan)
+        self._runner.begin_step(connector_metadata)
+
+    def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
+        self._runner.start_loads()
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """Nothing to wait for: a load is whole before its request runs."""
+
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: object, **kwargs: Any
+    ) -> None:
+        """Nothing to do: all layers are saved together, after the forward pass."""
+
+    def wait_for_save(self) -> None:
+        self._runner.start_saves()
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        return KVConnectorTransferResults(finished_recving=self._runner.take_finished_loads())
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        return self._runner.take_invalid_blocks()
+
+    def build_connector_worker_meta(self) -> WorkerReport | None:
+        return self._runner.take_report()

@@ -1,0 +1,52 @@
+"""Joining this host's pool server, and starting one when there is none."""
+
+import subprocess
+import sys
+from contextlib import suppress
+
+from filelock import FileLock
+
+from vllm_kvpool.config import PoolSettings
+from vllm_kvpool.errors import PoolError, SetupError
+from vllm_kvpool.log import logger
+from vllm_kvpool.pool.client import Session
+from vllm_kvpool.pool.directory import ServerFiles
+
+EXIT_BAD_SETUP = 2
+IDLE_SECONDS = 600
+_START_SECONDS = 60
+
+
+def join_or_start(settings: PoolSettings) -> Session:
+    files = ServerFiles(settings.master_server_address)
+    with suppress(PoolError):
+        return Session(files)
+    try:
+        # Of engines that start together, one starts the server and the rest find it.
+        with FileLock(files.starting_lock, timeout=_START_SECONDS):
+            with suppress(PoolError):
+                return Session(files)
+            _start_server(settings, files)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise PoolError(f"cannot start a pool server: {error}") from error
+    session = Session(files)
+    logger.info("KV pool: started a server (pid %d, log %s).", session.greeting.pid, files.log)
+    return session
+
+
+def _start_server(settings: PoolSettings, files: ServerFiles) -> None:
+    options = settings.model_dump(include=set(PoolSettings.model_fields), exclude_defaults=True)
+    command = [sys.executable, "-P", "-m", "vllm_kvpool", "serve", "--detach"]
+    command += [f"--idle-timeout={IDLE_SECONDS}"]
+    command += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    # Detached, because vLLM kills its whole process tree on the way out.
+    with files.log.open("a") as log:
+        log.truncate(0)
+        status = subprocess.call(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=_START_SECONDS
+        )
+    if status != 0:
+        output = files.log.read_text(errors="replace")
+        reason = output.rpartition("kvpool: ")[2].strip()[-500:]
+        kind = SetupError if status == EXIT_BAD_SETUP else PoolError
+        raise kind(f"cannot start a pool server: {reason}")

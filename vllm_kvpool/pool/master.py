@@ -1,0 +1,65 @@
+"""The `mooncake_master` child process."""
+
+import ctypes
+import ipaddress
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+from vllm_kvpool.errors import PoolError, SetupError
+from vllm_kvpool.log import logger
+from vllm_kvpool.pool.network import LOOPBACK, free_ports, own_address_toward
+
+_PR_SET_PDEATHSIG = 1
+_START_SECONDS = 20
+
+
+class Master:
+    def __init__(self, address: tuple[str, int] | None) -> None:
+        rpc_port, admin_port = free_ports(2)
+        self.address = address or (LOOPBACK, rpc_port)
+        host, port = self.address
+        if ipaddress.ip_address(host).is_unspecified:
+            raise SetupError(f"--listen needs the address that other hosts use, not {host}")
+        try:
+            socket.create_server(self.address).close()
+        except OSError as error:
+            raise SetupError(f"cannot listen on {host}:{port}: {error.strerror}") from error
+        self._command = [sys.executable, "-P", "-m", "mooncake.cli"]
+        self._command += [f"--rpc_address={host}", f"--rpc_port={port}"]
+        self._command += [f"--metrics_host={LOOPBACK}", f"--metrics_port={admin_port}"]
+        self._command += ["--enable_metric_reporting=false"]
+        if ipaddress.ip_address(host).is_loopback:
+            # Leased chunks cannot be evicted, so long leases crowd out new chunks. A lease need
+            # only outlast one batch get, which is quick on one host.
+            self._command += ["--default_kv_lease_ttl=2000"]
+        self._start()
+
+    def _start(self) -> None:
+        prctl = ctypes.CDLL(None).prctl
+        self._process = subprocess.Popen(
+            self._command,
+            stdout=subprocess.DEVNULL,
+            process_group=0,  # Ctrl-C is for the server, whose clients need the master to leave.
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        )
+        deadline = time.monotonic() + _START_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with suppress(PoolError):
+                own_address_toward(self.address)
+                return
+            time.sleep(0.02)
+        self.close()
+        raise PoolError(f"mooncake_master did not start (status {self._process.returncode})")
+
+    def restart_if_dead(self) -> None:
+        if (status := self._process.poll()) is not None:
+            logger.warning("mooncake_master ended with status %d; starting an empty one.", status)
+            self._start()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()

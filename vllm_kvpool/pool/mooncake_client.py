@@ -1,0 +1,122 @@
+"""The one module that imports Mooncake."""
+
+import importlib
+import os
+from types import ModuleType
+from typing import NamedTuple
+
+from vllm_kvpool.config import PoolSettings
+from vllm_kvpool.errors import PoolError, SetupError
+
+OK = 0
+POOL_FULL = -200
+# Results after which Mooncake no longer touches the buffer: a full pool, a wrong size, an
+# unfinished put, a missing key, an expired lease.
+SETTLED_FAILURES = frozenset({POOL_FULL, -600, -702, -703, -704, -707})
+
+# The user's own values win.
+_ENVIRONMENT = {
+    "GLOG_minloglevel": "2",
+    "MC_LOG_LEVEL": "ERROR",
+    "MC_RPC_TIMEOUT_MS": "2000",
+    "MC_STORE_CLIENT_SETUP_RETRIES": "2",
+    "MC_STORE_MEMCPY": "1",
+    "MC_TCP_SLICE_SIZE": str(4 << 20),
+    "MC_NUM_TCP_IO_THREADS": "4",
+}
+_LIBRARY_REMEDIES = {
+    "libibverbs": "the system package libibverbs1 (Debian, Ubuntu) or libibverbs",
+    "libmlx5": "the system package ibverbs-providers (Debian, Ubuntu) or libibverbs",
+    "libnuma": "the system package libnuma1 (Debian, Ubuntu) or numactl-libs",
+    "libcurl": "the system package libcurl4 (Debian, Ubuntu) or libcurl",
+    "libcuda": "mooncake-transfer-engine-non-cuda in place of this wheel; it serves GPUs as well",
+}
+
+
+def import_mooncake() -> ModuleType:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    try:
+        return importlib.import_module("mooncake.store")
+    except ImportError as error:
+        remedy = next(
+            (remedy for library, remedy in _LIBRARY_REMEDIES.items() if library in str(error)),
+            "mooncake-transfer-engine-non-cuda, or another one of Mooncake's wheels",
+        )
+        raise SetupError(f"cannot import Mooncake ({error}): install {remedy}") from error
+
+
+class Replica(NamedTuple):
+    endpoint: str
+    address: int
+    size: int
+
+
+class MooncakeClient:
+    """One Mooncake client, which has one copying thread. Calls may come from many threads."""
+
+    def __init__(self, settings: PoolSettings, host: str, master: tuple[str, int]) -> None:
+        mooncake = import_mooncake()
+        self._protocol = settings.protocol
+        self._store = mooncake.MooncakeDistributedStore()
+        master_address = "{}:{}".format(*master)
+        status = self._store.setup(
+            host,
+            settings.metadata_server,
+            0,
+            0,
+            settings.protocol,
+            settings.device_name,
+            master_address,
+        )
+        if status != OK:
+            raise PoolError(f"cannot join the Mooncake master at {master_address} ({status})")
+        self._placement = mooncake.ReplicateConfig()
+        self._placement.preferred_segments = [self._store.get_hostname()]
+
+    def mount(self, file: int, offset: int, size: int) -> None:
+        result = self._store.mount_segment(f"/proc/self/fd/{file}", size, offset, self._protocol)
+        if result["ret"] != OK:
+            raise PoolError(f"Mooncake did not mount the segment ({result['ret']})")
+
+    def register(self, address: int, size: int) -> None:
+        # TCP needs no registration, and would serve a registered buffer to any caller.
+        if self._protocol != "tcp" and (status := self._store.register_buffer(address, size)):
+            raise PoolError(f"Mooncake did not register staging memory ({status})")
+
+    def unregister(self, address: int) -> None:
+        if self._protocol != "tcp":
+            self._store.unregister_buffer(address)
+
+    def exists(self, keys: list[str]) -> list[bool]:
+        results = self._store.batch_is_exist(keys)
+        if (worst := min(results, default=OK)) < OK:
+            raise PoolError(f"Mooncake's master failed a lookup ({worst})")
+        return [result == 1 for result in results]
+
+    def replicas(self, keys: list[str]) -> dict[str, list[Replica]]:
+        """The copies in memory of each key that exists; a key on disk alone has none."""
+        found: dict[str, list[Replica]] = {}
+        for key, descriptors in self._store.batch_get_replica_desc(keys).items():
+            buffers = [
+                descriptor.get_memory_descriptor().buffer_descriptor
+                for descriptor in descriptors
+                if descriptor.is_memory_replica()
+            ]
+            found[key] = [Replica(b.transport_endpoint, b.buffer_address, b.size) for b in buffers]
+        return found
+
+    def get(self, keys: list[str], addresses: list[int], size: int) -> list[int]:
+        """Per key, the bytes read or a negative code. Keys must be distinct."""
+        return list(self._store.batch_get_into(keys, addresses, [size] * len(keys)))
+
+    def put(self, keys: list[str], addresses: list[int], size: int) -> list[int]:
+        """Per key, `OK` or a negative code. This client's own memory is tried first."""
+        sizes = [size] * len(keys)
+        return list(self._store.batch_put_from(keys, addresses, sizes, self._placement))
+
+    def remove(self, keys: list[str]) -> None:
+        self._store.batch_remove(keys, True)
+
+    def close(self) -> None:
+        self._store.close()

@@ -1,0 +1,163 @@
+"""`kvpool serve`: holds this host's segment, and makes Mooncake's calls for the engines.
+
+Mooncake's client installs signal handlers, is not fork-safe, and can block for a minute or write
+late. In a process of its own, none of that reaches an engine.
+"""
+
+import dataclasses
+import functools
+import ipaddress
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from vllm_kvpool.config import ServerSettings
+from vllm_kvpool.errors import PoolError
+from vllm_kvpool.log import logger
+from vllm_kvpool.pool import network, wire
+from vllm_kvpool.pool.directory import ServerFiles, resolve_address
+from vllm_kvpool.pool.master import Master
+from vllm_kvpool.pool.memory import Mapping, available_bytes, choose_pool_bytes
+from vllm_kvpool.pool.mooncake_client import import_mooncake
+from vllm_kvpool.pool.store import Store
+
+_TICK_SECONDS = 0.2
+_HANDOVER_SECONDS = 3
+_MAX_LOG_BYTES = 8 << 20
+
+
+def serve(settings: ServerSettings, on_ready: Callable[[], object]) -> None:
+    """Run until a signal or the idle time-out."""
+    os.umask(0o077)
+    files = ServerFiles(settings.listen or settings.master_server_address)
+    os.chdir("/")
+    with ExitStack() as stack:
+        try:
+            # The wait lets a server that is on its way out finish.
+            stack.enter_context(FileLock(files.running_lock, timeout=_HANDOVER_SECONDS))
+        except Timeout:
+            raise PoolError(f"a pool server is already running at {files.socket}") from None
+        store, master = _join_mooncake(settings, stack)
+        engines = _Engines(store, on_demand=settings.idle_timeout is not None)
+        stack.callback(engines.close)
+        listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+        files.socket.unlink(missing_ok=True)
+        with files.socket_address() as address:
+            listener.bind(address)
+        stack.callback(files.socket.unlink, missing_ok=True)
+        listener.listen()
+        listener.settimeout(_TICK_SECONDS)
+
+        signals: list[int] = []
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda received, _: signals.append(received))
+        gibibytes = store.segment.size / 2**30 if store.segment else 0
+        logger.info("Serving %.2f GiB at %s (pid %d).", gibibytes, files.socket, os.getpid())
+        on_ready()
+        while not signals and engines.idle_seconds() < (settings.idle_timeout or float("inf")):
+            with suppress(TimeoutError):
+                engines.admit(listener.accept()[0])
+            if master is not None:
+                master.restart_if_dead()
+            _trim(files.log)
+        logger.info("Stopping.")
+
+
+def _trim(log: Path) -> None:
+    """Mooncake logs a line for each missing key and refused put, and nobody tends this file."""
+    with suppress(OSError):
+        if log.stat().st_size > _MAX_LOG_BYTES:
+            os.truncate(log, 0)
+
+
+def _join_mooncake(settings: ServerSettings, stack: ExitStack) -> tuple[Store, Master | None]:
+    size = choose_pool_bytes(settings.pool_size, available_bytes())
+    is_private = settings.listen is None and settings.master_server_address is None
+    is_isolated = is_private and network.enter_private_network()
+    import_mooncake()
+    master = None
+    if settings.master_server_address is None:
+        master = Master(resolve_address(settings.listen) if settings.listen else None)
+        stack.callback(master.close)
+        address = master.address
+    else:
+        address = resolve_address(settings.master_server_address)
+    store = Store(settings, network.own_address_toward(address), address, size)
+    if master is None:
+        stack.callback(store.close)
+    if not is_isolated and ipaddress.ip_address(address[0]).is_loopback:
+        network.confine_listeners_to_loopback()
+        logger.info("Mooncake listens on loopback, where other users of this host can reach it.")
+    return store, master
+
+
+class _Engines:
+    """The open connections, each served by a thread. A killed engine's close with it."""
+
+    def __init__(self, store: Store, on_demand: bool) -> None:
+        self._store = store
+        parts = store.segment.parts if store.segment else 0
+        self._greeting = wire.Greeting(wire.VERSION, os.getpid(), on_demand, parts)
+        self._threads: dict[socket.socket, threading.Thread] = {}
+        self._last_seen = time.monotonic()
+
+    def admit(self, connection: socket.socket) -> None:
+        thread = threading.Thread(target=self._attend, args=(connection,), daemon=True)
+        self._threads[connection] = thread
+        thread.start()
+
+    def idle_seconds(self) -> float:
+        return 0 if self._threads else time.monotonic() - self._last_seen
+
+    def _attend(self, connection: socket.socket) -> None:
+        conversation = wire.Wire(connection)
+        staging = None
+        settled = True
+        try:
+            operations: dict[str, Callable[..., object]] = {
+                "exists": self._store.exists,
+                "locate": self._store.locate,
+                "remove": self._store.remove,
+            }
+            if (file := conversation.receive_file()) is not None:
+                staging = Mapping.adopt(file)
+                self._store.attach(staging)
+                operations["get"] = functools.partial(self._store.get, staging)
+                operations["put"] = functools.partial(self._store.put, staging)
+            conversation.send_file(self._store.segment.file if self._store.segment else None)
+            conversation.send(dataclasses.asdict(self._greeting))
+            while True:
+                operation, *arguments = conversation.receive()
+                settled = False
+                result = operations[operation](*arguments)
+                settled = True
+                conversation.send({"result": result})
+        except PoolError as error:
+            logger.warning("%s", error)
+            with suppress(OSError):
+                conversation.send({"error": str(error)})
+        except OSError:
+            pass  # The engine has gone.
+        finally:
+            conversation.close()
+            if staging is not None:
+                self._store.detach(staging)
+                # After a failed transfer Mooncake may still write, at any later time.
+                staging.close() if settled else staging.set_aside()
+            self._last_seen = time.monotonic()
+            del self._threads[connection]
+
+    def close(self) -> None:
+        """End the conversations first: a call into a closed Mooncake client crashes."""
+        deadline = time.monotonic() + _HANDOVER_SECONDS / 2
+        for connection, thread in list(self._threads.items()):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+            thread.join(max(0, deadline - time.monotonic()))

@@ -1,0 +1,54 @@
+"""What engines and the pool server say to each other over the Unix socket.
+
+The engine opens with its staging file, if any, and the server answers with its segment file and
+a `Greeting`. Then each request is a JSON line `[operation, *arguments]`, and each reply a JSON
+line `{"result": ...}`, or `{"error": ...}`, which ends the conversation.
+"""
+
+import json
+import socket
+from dataclasses import dataclass
+from typing import Any
+
+VERSION = 1
+
+# Answers of `locate` that are not offsets into the segment.
+ELSEWHERE = -1
+MISSING = -2
+
+
+@dataclass(frozen=True)
+class Greeting:
+    version: int
+    pid: int
+    on_demand: bool
+    """It exits when idle, so engines may start it again. Otherwise that is up to the operator."""
+    segment_parts: int
+    """The segment is this many equal parts, each of which fills from its start."""
+
+
+class Wire:
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._lines = connection.makefile("rb")
+
+    def send_file(self, file: int | None) -> None:
+        socket.send_fds(self._socket, [b"f"], [] if file is None else [file])
+
+    def receive_file(self) -> int | None:
+        """Only valid before the first `receive`, which reads ahead."""
+        _, files, _, _ = socket.recv_fds(self._socket, 1, 1)
+        return files[0] if files else None
+
+    def send(self, message: object) -> None:
+        self._socket.sendall(json.dumps(message).encode() + b"\n", socket.MSG_NOSIGNAL)
+
+    def receive(self) -> Any:
+        line = self._lines.readline()
+        if not line.endswith(b"\n"):
+            raise ConnectionError("the connection was closed")
+        return json.loads(line)
+
+    def close(self) -> None:
+        self._lines.close()
+        self._socket.close()

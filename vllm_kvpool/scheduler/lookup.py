@@ -1,0 +1,85 @@
+"""Asking the pool how much of a prompt it has, off the scheduler's thread."""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import dataclass
+
+from vllm_kvpool.background import Lane
+from vllm_kvpool.config import PoolSettings
+from vllm_kvpool.errors import PoolError
+from vllm_kvpool.keys import ChunkedTokenDatabase
+from vllm_kvpool.pool.client import QUERY_SECONDS, Link, Session
+from vllm_kvpool.pool.directory import ServerFiles
+from vllm_kvpool.pool.launch import join_or_start
+
+# Most lookups take less than this, and waiting for one spares its request a whole step.
+_WAIT_SECONDS_PER_STEP = 0.003
+# A miss usually shows in the first batch, and then the other keys are never built.
+_FIRST_BATCH_CHUNKS = 256
+_BATCH_CHUNKS = 4096
+
+
+@dataclass(frozen=True)
+class Lookup:
+    start: int
+    stored_until: Future[int | None]
+    deadline: float
+
+
+class Lookups:
+    """Every engine has this, loading or not, so it is also what restarts a dead local pool."""
+
+    def __init__(self, settings: PoolSettings) -> None:
+        self._settings = settings
+        self._may_start_server = True
+        self._wait_seconds = _WAIT_SECONDS_PER_STEP
+        self._link = Link("lookups", self._open_session)
+        self._lane = Lane("kvpool-lookup", self._link.refresh, self._link.close)
+
+    def _open_session(self) -> Session:
+        if not self._may_start_server:
+            return Session(ServerFiles(self._settings.master_server_address))
+        session = join_or_start(self._settings)
+        # Starting a server in place of the operator's would keep theirs from coming back.
+        self._may_start_server = session.greeting.on_demand
+        return session
+
+    def begin(
+        self, database: ChunkedTokenDatabase, start: int, end: int, hashes: Sequence[bytes]
+    ) -> Lookup:
+        future = self._lane.submit(lambda: self._stored_until(database, start, end, hashes))
+        return Lookup(start, future, time.monotonic() + QUERY_SECONDS)
+
+    def result(self, lookup: Lookup) -> int | None:
+        """The token up to which the pool has every chunk, or None if it is yet to answer."""
+        future = lookup.stored_until
+        if not future.done() and self._wait_seconds > 0:
+            began = time.monotonic()
+            wait([future], self._wait_seconds)
+            self._wait_seconds -= time.monotonic() - began
+        if future.done() and not future.cancelled():
+            return future.result() or 0
+        if time.monotonic() < lookup.deadline and not self._link.is_resting:
+            return None
+        future.cancel()
+        return 0
+
+    def end_step(self) -> None:
+        self._wait_seconds = _WAIT_SECONDS_PER_STEP
+
+    def _stored_until(
+        self, database: ChunkedTokenDatabase, start: int, end: int, hashes: Sequence[bytes]
+    ) -> int:
+        batch_tokens = _FIRST_BATCH_CHUNKS * database.chunk_size
+        with suppress(PoolError), self._link.session() as session:
+            while chunks := database.process_tokens(start, min(end, start + batch_tokens), hashes):
+                found = session.exists([chunk.key for chunk in chunks])
+                if not all(found):
+                    return chunks[found.index(False)].start
+                start, batch_tokens = chunks[-1].end, _BATCH_CHUNKS * database.chunk_size
+        return start
+
+    def close(self) -> None:
+        self._lane.close()

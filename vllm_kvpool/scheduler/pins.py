@@ -1,0 +1,37 @@
+"""Holding the blocks that a save has yet to read, whatever becomes of their request."""
+
+import itertools
+from collections import Counter
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.v1.core.block_pool import BlockPool
+
+
+class BlockPins:
+    def __init__(self, pool: "BlockPool") -> None:
+        self._pool = pool
+        self._job_ids = itertools.count()
+        self._jobs: dict[int, list[int]] = {}
+        self._pins: Counter[int] = Counter()
+
+    def __bool__(self) -> bool:
+        return bool(self._jobs)
+
+    @property
+    def has_room(self) -> bool:
+        """A slow pool may not hold back more than about half of the cache."""
+        return 2 * len(self._pins) < self._pool.num_gpu_blocks
+
+    def pin(self, block_ids: list[int]) -> int:
+        job_id = next(self._job_ids)
+        self._jobs[job_id] = block_ids
+        self._pins.update(block_ids)
+        self._pool.touch([self._pool.blocks[block_id] for block_id in block_ids])
+        return job_id
+
+    def release(self, job_id: int) -> None:
+        block_ids = self._jobs.pop(job_id)
+        self._pins -= Counter(block_ids)
+        # Tail first, so that vLLM evicts a prefix from its end.
+        self._pool.free_blocks(self._pool.blocks[block_id] for block_id in reversed(block_ids))

@@ -1,0 +1,102 @@
+"""A chunk as it is stored: the layers in order, then a trailer that vouches for them."""
+
+import ctypes
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vllm_kvpool import device
+from vllm_kvpool.device import Words
+from vllm_kvpool.errors import SetupError
+from vllm_kvpool.jobs import Span
+from vllm_kvpool.worker.layout import PageLayout, prepare_value
+
+VERSION = 1
+STAGING_BYTES = 256 << 20
+_MAGIC = int.from_bytes(b"KVPOOL" + VERSION.to_bytes(2, "little"), "little")
+_OBJECT_ALIGNMENT = 4096
+
+
+class ChunkFormat:
+    """Plans copies between pages and objects. Arrays of pages are [chunk, block, page]."""
+
+    def __init__(self, layout: PageLayout, chunk_size: int) -> None:
+        self.chunk_size = chunk_size
+        self.block_size = layout.block_size
+        self._layout = layout
+        self._blocks = chunk_size // layout.block_size
+        self._payload_bytes = self._blocks * layout.block_bytes
+        self._trailer_bytes = 8 * (1 + len(layout.pages_per_layer))
+        unpadded = self._payload_bytes + self._trailer_bytes
+        self.object_bytes = unpadded + -unpadded % _OBJECT_ALIGNMENT
+        self.batch_chunks = STAGING_BYTES // self.object_bytes
+        if self.batch_chunks == 0:
+            raise SetupError(
+                f"option chunk_size={chunk_size} makes chunks of {self.object_bytes >> 20} MiB; "
+                f"they must be smaller than {STAGING_BYTES >> 20} MiB"
+            )
+        self.batch_pages = self.batch_chunks * self._blocks * len(layout.sizes)
+
+        self._first_pages = np.cumsum([0, *layout.pages_per_layer[:-1]])
+        offsets, layer_start = [], 0
+        for sizes in np.split(layout.sizes, self._first_pages[1:]):
+            in_order = np.tile(sizes, self._blocks)
+            offsets.append((layer_start + in_order.cumsum() - in_order).reshape(self._blocks, -1))
+            layer_start += int(in_order.sum())
+        self._offsets: Words = np.hstack(offsets)
+        self._salts = self._offsets // 8 * np.uint64(device.STEP)
+
+    def pages(self, spans: Sequence[Span]) -> Words:
+        """The page addresses of all the spans' chunks; 0 for a block outside its span."""
+        chunks = sum(len(span.keys) for span in spans)
+        pages = np.zeros((chunks, *self._offsets.shape), np.uint64)
+        blocks, first = pages.reshape(chunks * self._blocks, -1), 0
+        for span in spans:
+            addresses, _ = prepare_value(self._layout, span.start, span.end, span.block_ids)
+            skipped = span.start % self.chunk_size // self.block_size
+            blocks[first + skipped : first + skipped + len(addresses)] = addresses
+            first += len(span.keys) * self._blocks
+        return pages
+
+    def slots(self, staging_address: int, count: int) -> Words:
+        return staging_address + np.arange(count, dtype=np.uint64) * self.object_bytes
+
+    def plan_load(self, keys: Sequence[str], objects: Words, pages: Words) -> Words:
+        return self._plan(keys, objects[:, None, None] + self._offsets, pages)
+
+    def plan_save(self, keys: Sequence[str], objects: Words, pages: Words) -> Words:
+        return self._plan(keys, pages, objects[:, None, None] + self._offsets)
+
+    def _plan(self, keys: Sequence[str], sources: Words, targets: Words) -> Words:
+        digests = b"".join(hashlib.sha256(key.encode()).digest()[:8] for key in keys)
+        table = np.empty((*sources.shape, device.COLUMNS), np.uint64)
+        table[..., device.SOURCE] = sources
+        table[..., device.TARGET] = targets
+        table[..., device.SIZE] = self._layout.sizes
+        table[..., device.SALT] = np.frombuffer(digests, np.uint64)[:, None, None] + self._salts
+        return table.reshape(-1, device.COLUMNS)
+
+    def _trailers(self, page_sums: Words) -> list[bytes]:
+        by_page = page_sums.reshape(-1, *self._offsets.shape).sum(axis=1)
+        by_layer = np.add.reduceat(by_page, self._first_pages, axis=1)
+        return [row.tobytes() for row in np.insert(by_layer, 0, _MAGIC, axis=1)]
+
+    def seal(self, objects: Words, page_sums: Words) -> None:
+        padded_bytes = self.object_bytes - self._payload_bytes
+        for address, trailer in zip(objects.tolist(), self._trailers(page_sums), strict=True):
+            padded = trailer.ljust(padded_bytes, b"\0")
+            ctypes.memmove(address + self._payload_bytes, padded, padded_bytes)
+
+    def verify(self, objects: Words, page_sums: Words) -> NDArray[np.bool_]:
+        """Whether the words that were copied are the ones that were saved under each key."""
+        return np.array(
+            [
+                ctypes.string_at(address + self._payload_bytes, self._trailer_bytes) == trailer
+                for address, trailer in zip(
+                    objects.tolist(), self._trailers(page_sums), strict=True
+                )
+            ],
+            bool,
+        )
