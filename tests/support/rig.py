@@ -104,12 +104,8 @@ class Rig:
         self.step()
         self.runner = self.worker._runner
         self.object_bytes = self.runner._format.object_bytes
-        self.await_pinning()
-
-    def await_pinning(self):
         for mover in self.runner._movers:
-            while mover.lane.submit(mover._upkeep).result():
-                pass
+            mover.await_pinning()
 
     @property
     def totals(self):

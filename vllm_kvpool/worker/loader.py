@@ -1,6 +1,7 @@
 """The one load routine. Loading modes differ only in who waits for it."""
 
 import ctypes
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -33,6 +34,7 @@ class Loader(Mover):
         return self.lane.submit(lambda: self._load(spans, after))
 
     def _load(self, spans: Sequence[Span], after: object) -> list[int]:
+        began = time.perf_counter_ns()
         keys = [key for span in spans for key in span.keys]
         is_good = np.zeros(len(keys), bool)
         try:
@@ -41,6 +43,7 @@ class Loader(Mover):
                 self._copy_in(session, keys, self._format.pages(spans), is_good)
         finally:
             self._stream.drain()  # vLLM may reuse the blocks as soon as it hears of the load.
+            self._counters.add(load_microseconds=(time.perf_counter_ns() - began) // 1000)
 
         good_until, first, size = [], 0, self._format.chunk_size
         for span in spans:

@@ -30,6 +30,11 @@ class Mover:
         )
         self.lane = Lane(f"kvpool-{self.purpose}", self._upkeep, self._link.close)
 
+    def await_pinning(self) -> None:
+        """Return once the background pinning is over, for callers that measure the steady state."""
+        while self.lane.submit(self._upkeep).result():
+            pass
+
     def _upkeep(self) -> bool:
         try:
             with self._link.session() as session:

@@ -1,0 +1,1 @@
+"""Side-by-side measurements on one CUDA host. Run `python -m benchmarks`."""

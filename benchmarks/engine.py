@@ -1,0 +1,109 @@
+"""A vLLM engine in a process of its own, driven from the benchmark."""
+
+import multiprocessing
+import os
+import random
+import time
+from collections import Counter
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_START_SECONDS = 900
+
+
+class Answer(NamedTuple):
+    milliseconds: float
+    cached_tokens: int
+
+
+class Probe:
+    """Mixed into vLLM's worker, to read our connector there."""
+
+    def kvpool_totals(self) -> dict[str, int]:
+        from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+        connector: Any = get_kv_transfer_group()
+        for mover in connector._runner._movers:
+            mover.await_pinning()
+        return dict(connector.counters.totals())
+
+
+class _Commands:
+    def __init__(self, model: Path, max_tokens: int, transfer: dict[str, Any] | None) -> None:
+        from vllm import LLM
+        from vllm.config import KVTransferConfig
+
+        self._llm = LLM(
+            str(model),
+            load_format="dummy",
+            skip_tokenizer_init=True,
+            max_model_len=max_tokens + 256,
+            max_num_seqs=16,
+            kv_cache_memory_bytes=(max_tokens + 4096) * 128 * 1024,
+            gpu_memory_utilization=0.1,  # Only checked against free memory; the size is above.
+            kv_transfer_config=KVTransferConfig(**transfer) if transfer else None,
+            worker_extension_cls="benchmarks.engine.Probe",
+        )
+
+    def first_token(self, length: int, seed: int) -> Answer:
+        from vllm import SamplingParams
+
+        tokens = random.Random(f"{length}/{seed}").choices(range(100, 100_000), k=length)
+        sampling = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
+        began = time.perf_counter()
+        (output,) = self._llm.generate({"prompt_token_ids": tokens}, sampling, use_tqdm=False)
+        return Answer((time.perf_counter() - began) * 1000, output.num_cached_tokens or 0)
+
+    def clear_gpu_cache(self) -> None:
+        deadline = time.monotonic() + 60
+        while not self._llm.reset_prefix_cache():  # Refused while a save holds blocks.
+            if time.monotonic() > deadline:
+                raise TimeoutError("the engine's saves never finished")
+            time.sleep(0.05)
+
+    def totals(self) -> Counter[str]:
+        return Counter(self._llm.collective_rpc("kvpool_totals")[0])
+
+
+def _serve(pipe: Connection, log: Path, environment: dict[str, str], *arguments: Any) -> None:
+    os.environ.update(environment)
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    commands = _Commands(*arguments)
+    pipe.send(None)
+    for name, *arguments in iter(pipe.recv, None):
+        pipe.send(getattr(commands, name)(*arguments))
+
+
+class Engine:
+    """Starts in the background; the first `receive` waits for it."""
+
+    def __init__(self, log: Path, environment: dict[str, str], *arguments: Any) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._log = log
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, log, environment, *arguments))
+        self._process.start()
+        theirs.close()
+
+    def receive(self) -> Any:
+        try:
+            if self._pipe.poll(_START_SECONDS):
+                return self._pipe.recv()
+        except EOFError:
+            pass
+        raise RuntimeError(f"the engine failed:\n{self._log.read_text()[-6000:]}")
+
+    def call(self, name: str, *arguments: object) -> Any:
+        self._pipe.send((name, *arguments))
+        return self.receive()
+
+    def ask_to_stop(self) -> None:
+        if self._process.is_alive():
+            self._pipe.send(None)
+
+    def join(self) -> None:
+        self._process.join(30)
+        self._process.kill()

@@ -1,0 +1,140 @@
+"""Time to first token, by where the prompt's KV comes from."""
+
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks import geometry
+from benchmarks.engine import Engine
+from benchmarks.pools import our_pool, peer_pool
+
+Row = dict[int, float]
+Contender = tuple[dict[str, Any] | None, dict[str, str]]
+
+PEER_TUNING = {
+    "VLLM_KV_CACHE_LAYOUT": "BLNHC",
+    "VLLM_MOONCAKE_LOAD_RECV_THREADS": "4",
+    "MC_TCP_SLICE_SIZE": "4194304",
+    "MC_NUM_TCP_IO_THREADS": "4",
+}
+_WARM_UPS = 2
+
+
+def _connector(name: str, **options: object) -> dict[str, Any]:
+    return {"kv_connector": name, "kv_role": "kv_both", "kv_connector_extra_config": options}
+
+
+class FirstToken:
+    """Runs three engines at a time, which fit in 80 GB, and times one request at a time."""
+
+    def __init__(self, folder: Path, lengths: Sequence[int], repeats: int) -> None:
+        self._folder, self._lengths, self._repeats = folder, lengths, repeats
+        self._model = folder / "model"
+        self._model.mkdir()
+        (self._model / "config.json").write_text(json.dumps(geometry.CONFIG))
+        self._peer_bytes = int(sum(lengths) * geometry.TOKEN_BYTES * 1.5)
+        self.milliseconds: dict[str, Row] = {}
+        self.load_rates: dict[str, Row] = {}
+        self.dropped_save_tokens = 0
+
+    @contextmanager
+    def _engines(self, **contenders: Contender) -> Iterator[list[Engine]]:
+        engines = [
+            Engine(self._folder / f"{name}.log", env, self._model, max(self._lengths), transfer)
+            for name, (transfer, env) in contenders.items()
+        ]
+        try:
+            for engine in engines:
+                engine.receive()
+            yield engines
+        finally:
+            for engine in engines:
+                engine.ask_to_stop()
+            for engine in engines:
+                engine.join()
+
+    def _measure(self, name: str, sample: Callable[[int, int], float]) -> None:
+        runs = range(_WARM_UPS + self._repeats)
+        samples = {n: [sample(n, run) for run in runs][_WARM_UPS:] for n in self._lengths}
+        self.milliseconds[name] = {n: statistics.median(each) for n, each in samples.items()}
+        print(name, {n: [round(ms, 1) for ms in each] for n, each in samples.items()}, flush=True)
+
+    def _save_prompts(self, engine: Engine, seed: int = 0) -> None:
+        for length in self._lengths:
+            engine.call("first_token", length, seed)
+            engine.call("clear_gpu_cache")
+        time.sleep(1)
+
+    def _measure_ours(self, name: str, engine: Engine, writer: Engine, seed: int) -> None:
+        self._save_prompts(writer, seed)
+        rates: dict[int, list[float]] = {length: [] for length in self._lengths}
+
+        def sample(length: int, run: int) -> float:
+            before = engine.call("totals")
+            milliseconds = _hit(engine, length, run, seed)
+            new = engine.call("totals") - before
+            # vLLM counts a hit when it is promised; this counts what passed its checksum.
+            assert new["loaded_tokens"] == length - geometry.BLOCK_SIZE, new
+            loaded_bytes = new["loaded_tokens"] * geometry.TOKEN_BYTES
+            rates[length].append(loaded_bytes / new["load_microseconds"] / 1000)
+            return milliseconds
+
+        self._measure(name, sample)
+        self.load_rates[name] = {n: statistics.median(r[_WARM_UPS:]) for n, r in rates.items()}
+
+    def run_host_memory(self) -> None:
+        with (
+            our_pool(self._folder / "pool"),
+            self._engines(
+                ours=(_connector("KVPoolConnector"), {}),
+                ours_sync=(_connector("KVPoolConnector", load_async=False), {}),
+                offloading=(
+                    _connector("OffloadingConnector", cpu_bytes_to_use=self._peer_bytes),
+                    {},
+                ),
+            ) as (ours, ours_sync, offloading),
+        ):
+            for engine in (ours, ours_sync):
+                engine.call("totals")  # Waits for the pool to be pinned.
+            self._save_prompts(offloading)
+            self._measure("OffloadingConnector", partial(_hit, offloading))
+            self._measure_ours("KVPoolConnector", ours, writer=ours_sync, seed=0)
+            self._measure_ours("KVPoolConnector, load_async=false", ours_sync, writer=ours, seed=-1)
+            self._measure("Recompute, KVPoolConnector saving", partial(_miss, ours))
+            ours.call("clear_gpu_cache")
+            self.dropped_save_tokens = ours.call("totals")["dropped_save_tokens"]
+
+    def run_baselines(self) -> None:
+        peer = partial(_connector, "MooncakeStoreConnector")
+        with (
+            peer_pool(self._folder / "default", self._peer_bytes, {}) as default_environment,
+            peer_pool(self._folder / "tuned", self._peer_bytes, PEER_TUNING) as tuned_environment,
+            self._engines(
+                plain=(None, {}),
+                peer_default=(peer(lookup_rpc_port=1), default_environment),
+                peer_tuned=(peer(lookup_rpc_port=2), tuned_environment),
+            ) as (plain, default, tuned),
+        ):
+            self._measure("Recompute", partial(_miss, plain))
+            self._measure("GPU hit", lambda n, _: plain.call("first_token", n, 0).milliseconds)
+            for name, engine in (("default", default), ("tuned", tuned)):
+                self._save_prompts(engine)
+                self._measure(f"MooncakeStoreConnector, {name}", partial(_hit, engine))
+
+
+def _hit(engine: Engine, length: int, run: int, seed: int = 0) -> float:
+    engine.call("clear_gpu_cache")
+    answer = engine.call("first_token", length, seed)
+    assert run < _WARM_UPS or answer.cached_tokens >= length - geometry.BLOCK_SIZE, answer
+    return float(answer.milliseconds)
+
+
+def _miss(engine: Engine, length: int, run: int) -> float:
+    answer = engine.call("first_token", length, 1 + run)
+    assert answer.cached_tokens == 0, answer
+    return float(answer.milliseconds)

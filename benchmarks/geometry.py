@@ -1,0 +1,18 @@
+"""The shape of Llama-3.1-8B, which is all that timing needs of a model."""
+
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rope_theta": 500000.0,
+    "rms_norm_eps": 1e-5,
+    "dtype": "bfloat16",
+}
+LAYERS, KV_HEADS, HEAD_SIZE, BLOCK_SIZE = 32, 8, 128, 16
+TOKEN_BYTES = LAYERS * KV_HEADS * HEAD_SIZE * 2 * 2

@@ -1,0 +1,72 @@
+"""The pools that the contenders read, each held by a process that is not an engine."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from vllm_kvpool.config import PoolSettings
+from vllm_kvpool.pool.directory import ServerFiles
+from vllm_kvpool.pool.launch import join_or_start
+from vllm_kvpool.pool.network import free_ports
+
+_OWNER = """
+import sys, time
+from mooncake.store import MooncakeDistributedStore
+store = MooncakeDistributedStore()
+assert store.setup("127.0.0.1", "P2PHANDSHAKE", int(sys.argv[2]), 0, "tcp", "", sys.argv[1]) == 0
+time.sleep(86400)
+"""
+
+
+@contextmanager
+def _running(command: list[str], log: Path, environment: dict[str, str]) -> Iterator[None]:
+    with log.open("w") as file:
+        process = subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | environment)
+    try:
+        yield
+    finally:
+        process.kill()
+        process.wait()
+
+
+@contextmanager
+def our_pool(folder: Path) -> Iterator[None]:
+    """A default pool, started as an engine would start it."""
+    os.environ["KVPOOL_DIR"] = str(folder)
+    session = join_or_start(PoolSettings())
+    try:
+        yield
+    finally:
+        session.close()
+        os.kill(session.greeting.pid, 15)
+        while ServerFiles(None).socket.exists():
+            time.sleep(0.05)
+
+
+@contextmanager
+def peer_pool(folder: Path, size: int, environment: dict[str, str]) -> Iterator[dict[str, str]]:
+    """A master and a segment for MooncakeStoreConnector. Yields the engine's environment."""
+    folder.mkdir()
+    port, admin_port = free_ports(2)
+    address = f"127.0.0.1:{port}"
+    master = [sys.executable, "-m", "mooncake.cli", "--rpc_address=127.0.0.1"]
+    master += [f"--rpc_port={port}", "--metrics_host=127.0.0.1", f"--metrics_port={admin_port}"]
+    settings = {
+        "metadata_server": "P2PHANDSHAKE",
+        "master_server_address": address,
+        "protocol": "tcp",
+        "mode": "standalone-store",
+        "global_segment_size": 0,
+    }
+    (folder / "mooncake.json").write_text(json.dumps(settings))
+    owner = [sys.executable, "-c", _OWNER, address, str(size)]
+    with (
+        _running(master, folder / "master.log", {}),
+        _running(owner, folder / "owner.log", environment),
+    ):
+        yield environment | {"MOONCAKE_CONFIG_PATH": str(folder / "mooncake.json")}

@@ -1,0 +1,170 @@
+"""The copy kernel and the stored format, on the GPU if there is one."""
+
+import ctypes
+import hashlib
+import mmap
+import struct
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.checkpoints import DEVICE, prompt
+from vllm_kvpool.device import open_device
+from vllm_kvpool.jobs import Span
+from vllm_kvpool.worker import PageLayout
+from vllm_kvpool.worker.chunk_format import ChunkFormat
+
+BLOCKS, BLOCK = 8, 16
+MASK = 2**64 - 1
+
+
+def documented_object(key, layers):
+    """The format as docs/architecture.md gives it, written out the slow way."""
+    seed = int.from_bytes(hashlib.sha256(key.encode()).digest()[:8], "little")
+    trailer, position = b"KVPOOL\x01\x00", 0
+    for layer in layers:
+        total = 0
+        for (word,) in struct.iter_unpack("<Q", layer):
+            word ^= (seed + position * 0x9E3779B97F4A7C15) & MASK
+            word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 & MASK
+            word = (word ^ word >> 27) * 0x94D049BB133111EB & MASK
+            total, position = total + (word ^ word >> 31), position + 1
+        trailer += struct.pack("<Q", total & MASK)
+    whole = b"".join(layers) + trailer
+    return whole + bytes(-len(whole) % 4096)
+
+
+class Copier:
+    """One chunk of two blocks, whose layers have pages of the given sizes."""
+
+    def __init__(self, *page_bytes):
+        self.layers = [
+            torch.randint(256, (BLOCKS, 1, 1, size), dtype=torch.uint8, device=DEVICE)
+            for size in page_bytes
+        ]
+        layout = PageLayout.from_tensors(dict(enumerate(self.layers)), BLOCKS, BLOCK)
+        self.format = ChunkFormat(layout, 2 * BLOCK)
+        self.object = mmap.mmap(-1, self.format.object_bytes)
+        self.object[:] = b"\xaa" * len(self.object)
+        self.slots = self.format.slots(ctypes.addressof(ctypes.c_char.from_buffer(self.object)), 1)
+        self.device = open_device(DEVICE)
+        self.stream = self.device.stream(2 * len(page_bytes))
+
+    def __enter__(self):
+        assert self.device.pin(int(self.slots[0]), len(self.object))
+        return self
+
+    def __exit__(self, *_):
+        self.device.unpin(int(self.slots[0]))
+
+    def _copy(self, plan, key, block_ids, start=0):
+        pages = self.format.pages([Span("", start, 2 * BLOCK, [key], block_ids)])
+        self.stream.wait_for(self.device.mark())
+        return self.stream.start(plan([key], self.slots, pages))()
+
+    def save(self, key, block_ids):
+        self.format.seal(self.slots, self._copy(self.format.plan_save, key, block_ids))
+
+    def load(self, key, block_ids, start=0):
+        sums = self._copy(self.format.plan_load, key, block_ids, start)
+        return self.format.verify(self.slots, sums).item()
+
+
+@pytest.mark.parametrize("page_bytes", [(16,), (8192, 48, 4112), (65536 + 16, 131072)])
+def test_an_object_has_the_documented_bytes_and_loads_back(page_bytes):
+    with Copier(*page_bytes) as copier:
+        copier.save("key", [5, 2])
+        layers = [layer[[5, 2]].cpu().numpy().tobytes() for layer in copier.layers]
+        assert copier.object[:] == documented_object("key", layers)
+        expected = [layer[[0, 2, 2, 3, 4, 5, 6, 5]] for layer in copier.layers]
+        assert copier.load("key", [7, 1])
+        assert all(map(torch.equal, copier.layers, expected))
+
+
+def test_blocks_outside_the_span_are_checked_but_not_written():
+    with Copier(4096) as copier:
+        copier.save("key", [5, 2])
+        expected = copier.layers[0][[0, 2, 2, 3, 4, 5, 6, 7]]
+        assert copier.load("key", [7, 1], start=BLOCK)
+        assert torch.equal(copier.layers[0], expected)
+        copier.object[0] ^= 1
+        assert not copier.load("key", [7, 1], start=BLOCK)
+
+
+def test_the_checksum_sees_flips_swaps_and_another_key():
+    with Copier(1024, 1024) as copier:
+        copier.save("key", [1, 2])
+        good = np.frombuffer(copier.object[:], np.uint64)
+        assert copier.load("key", [3, 4]) and not copier.load("other", [3, 4])
+        damaged = []
+        for bit in range(64):  # In pairs, which a linear checksum can miss.
+            damaged.append(good.copy())
+            damaged[-1][[bit, 200]] ^= np.uint64(1 << bit)
+        for words in (1, 128, 256):  # Neighbouring words, pages and layers.
+            damaged.append(np.r_[good[words : 2 * words], good[:words], good[2 * words :]])
+        for words in damaged:
+            copier.object[:] = words.tobytes()
+            assert not copier.load("key", [3, 4])
+
+
+def queue_long_kernel():
+    torch.cuda._sleep(1_000_000_000)  # About half a second.
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("waits", [True, False], ids=["with-event", "control-without"])
+def test_a_save_waits_for_a_kv_write_queued_behind_a_long_kernel(make_rig, waits):
+    rig = make_rig(role="kv_producer")
+    forward = rig._forward
+
+    def late_forward(*arguments):
+        sampled = forward(*arguments)
+        final = [view.clone() for view in rig.kv.values()]
+        for view in rig.kv.values():
+            view.zero_()
+        torch.cuda.synchronize()
+        queue_long_kernel()
+        for view, values in zip(rig.kv.values(), final, strict=True):
+            view.copy_(values)
+        return sampled
+
+    rig._forward = late_forward
+    if not waits:
+        rig.runner._saver._stream.wait_for = lambda marker: None
+    rig.step_until(rig.add(prompt(300)).request.is_finished)
+    assert not torch.cuda.current_stream().query(), "the step waited for the device"
+    rig.finish()
+    if waits:
+        assert make_rig().run(prompt(300)).computed == 300 - 256
+    else:
+        with pytest.raises(AssertionError, match="wrong KV"):
+            make_rig().run(prompt(300))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("load_async", [True, False], ids=["async", "sync"])
+def test_a_load_waits_for_earlier_writes_to_its_blocks(make_rig, monkeypatch, load_async):
+    monkeypatch.setattr("vllm_kvpool.scheduler.lookup._WAIT_SECONDS_PER_STEP", 0.5)
+    make_rig().run(prompt(300))
+    rig = make_rig(load_async=load_async)
+    queue_long_kernel()
+    for view in rig.kv.values():
+        view.zero_()
+    assert rig.run(prompt(300)).computed == 300 - 256
+
+
+@pytest.mark.gpu
+def test_a_load_does_not_wait_for_the_forward_pass_beside_it(make_rig):
+    make_rig().run(prompt(300))
+    rig = make_rig()
+
+    def run_long_forward_once():
+        if rig.plans[-1][0]:
+            queue_long_kernel()
+
+    rig.before_forward = run_long_forward_once
+    rig.add(prompt(300))
+    rig.step_until(lambda: rig.totals["loaded_tokens"])
+    assert not torch.cuda.current_stream().query()
+    rig.finish()

@@ -1,0 +1,113 @@
+"""End to end: a pool hit gives what a local hit gives.
+
+The comparison is with a local hit of the same length, since a recompute may round differently.
+"""
+
+import shutil
+
+import pytest
+
+from tests.support import pools
+from tests.support.checkpoints import HAS_GPU, prompt, save_llama
+from tests.support.engines import BLOCK, run_engine, transfer_config
+
+# Past, at and just past a boundary of the default 256-token chunks.
+HITS = {522: 512, 768: 768 - BLOCK, 1025: 1024}
+PROMPTS = [prompt(length, seed=length) for length in HITS]
+GENERATE = [["generate", tokens, 8] for tokens in PROMPTS]
+PREFILL = [["generate", tokens, 1] for tokens in PROMPTS]
+FORGET = ["forget_local_cache"]
+
+both_modes = pytest.mark.parametrize("load_async", [True, False], ids=["async", "sync"])
+
+
+def assert_same(result, expected):
+    assert result["tokens"] == expected["tokens"]
+    assert result["logprobs"] == pytest.approx(expected["logprobs"], abs=1e-5)
+
+
+@pytest.fixture(scope="module")
+def no_pool(model):
+    """Each prompt's result when recomputed, and on a local hit."""
+    results = run_engine(model, None, GENERATE + GENERATE)
+    assert [result["cached"] for result in results] == [0, 0, 0, *HITS.values()]
+    return {"recomputed": results[:3], "local_hit": results[3:]}
+
+
+@pytest.fixture(scope="module")
+def this_host(model, tmp_path_factory):
+    """A pool that an engine started by itself, and filled just before its script ended."""
+    pool_dir = tmp_path_factory.mktemp("this-host")
+    transfer = transfer_config(pool_size=pools.POOL_SIZE)
+    run_engine(model, transfer, PREFILL, pool_dir, in_process=False)
+    yield pool_dir, {}, "chunks_read_in_place"
+    pools.stop_all(pool_dir)
+
+
+@pytest.fixture(scope="module")
+def over_tcp(model, tmp_path_factory):
+    """A cluster whose memory is all on a host with no engine, as far as the engines can tell."""
+    hosts = tmp_path_factory.mktemp("cluster")
+    options = {"master_server_address": pools.serve_cluster(hosts / "storage"), "pool_size": 0}
+    run_engine(model, transfer_config("kv_producer", **options), PREFILL, hosts / "prefill")
+    yield hosts / "decode", options, "chunks_fetched"
+    pools.stop_all(hosts)
+
+
+@both_modes
+@pytest.mark.parametrize("pool", ["this_host", "over_tcp"])
+def test_a_new_process_gets_the_result_of_a_local_hit(
+    request, model, tmp_path, no_pool, pool, load_async
+):
+    pool_dir, options, route = request.getfixturevalue(pool)
+    moved = shutil.copytree(model, tmp_path / "same-weights-elsewhere")
+    transfer = transfer_config("kv_consumer", load_async=load_async, **options)
+    steps = [["generate", [3], 1], ["totals"], *GENERATE, ["totals"], ["describe"]]
+    _, _, *results, totals, engine = run_engine(moved, transfer, steps, pool_dir)
+    assert [result["cached"] for result in results] == list(HITS.values())
+    assert (totals["loaded_tokens"], totals[route]) == (sum(HITS.values()), 2 + 3 + 4)
+    for result, expected in zip(results, no_pool["local_hit"], strict=True):
+        assert_same(result, expected)
+    if HAS_GPU:
+        assert engine == {
+            "async_scheduling": True,
+            "extensible_cache": True,
+            "cuda_graphs": "FULL_AND_PIECEWISE",
+        }
+
+
+def test_control_the_comparison_fails_on_wrong_kv(model, no_pool, this_host):
+    steps = [["swap_layers_on_load"], *GENERATE]
+    _, *results = run_engine(model, transfer_config("kv_consumer"), steps, this_host[0])
+    assert [result["cached"] for result in results] == list(HITS.values())
+    for result, expected in zip(results, no_pool["local_hit"], strict=True):
+        with pytest.raises(AssertionError):
+            assert_same(result, expected)
+
+
+@both_modes
+def test_corruption_and_new_weights_cost_only_a_recompute(model, tmp_path, no_pool, load_async):
+    other_weights = str(save_llama(tmp_path / "other", seed=1))
+    generate = GENERATE[0]
+    steps = [generate, FORGET, ["corrupt_pool"], generate, FORGET, generate, ["totals"], FORGET]
+    steps += [["reload_weights", other_weights], generate, FORGET, generate]
+    transfer = transfer_config(load_async=load_async, pool_size=pools.POOL_SIZE)
+    results = [result for result in run_engine(model, transfer, steps) if result]
+    _, corrupted, mended, totals, reloaded, reloaded_again = results
+    assert_same(corrupted, no_pool["recomputed"][0])
+    assert_same(mended, no_pool["local_hit"][0])
+    assert (totals["failed_load_tokens"], totals["loaded_tokens"]) == (512, 512)
+    assert reloaded["tokens"] != mended["tokens"] and reloaded_again["cached"] == 0
+    assert_same(reloaded, reloaded_again)
+
+
+def test_a_hybrid_model_is_refused_with_the_reason(tmp_path):
+    from transformers import Gemma3ForCausalLM, Gemma3TextConfig
+
+    from tests.support.checkpoints import SMALL_MODEL
+
+    layer_types = ["sliding_attention", "full_attention"] * 2
+    config = Gemma3TextConfig(**SMALL_MODEL, sliding_window=64, layer_types=layer_types)
+    Gemma3ForCausalLM(config).save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match=r"does not support .*FullAttention \+ SlidingWindow"):
+        run_engine(tmp_path, transfer_config(), [])
