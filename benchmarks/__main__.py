@@ -11,6 +11,7 @@ import vllm
 
 from benchmarks import transfer
 from benchmarks.first_token import FirstToken, Row
+from benchmarks.geometry import BLOCK_SIZE
 
 
 def _print_table(title: str, rows: dict[str, Row], lengths: list[int]) -> None:
@@ -27,8 +28,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("the benchmarks need a CUDA device with 80 GB of memory")
-    if any(length <= 0 or length % 32 for length in arguments.lengths):
-        parser.error("lengths must be multiples of 32, so that every contender hits alike")
+    if any(length <= 0 or length % BLOCK_SIZE for length in arguments.lengths):
+        parser.error(f"lengths must be multiples of {BLOCK_SIZE}, so that all hits are alike")
     folder = Path(tempfile.mkdtemp(prefix="kvpool-benchmark-"))
     print(f"Logs are in {folder}", flush=True)
 

@@ -5,9 +5,12 @@ import os
 import random
 import time
 from collections import Counter
+from contextlib import closing
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from benchmarks import geometry
 
 _START_SECONDS = 900
 
@@ -39,8 +42,9 @@ class _Commands:
             load_format="dummy",
             skip_tokenizer_init=True,
             max_model_len=max_tokens + 256,
-            max_num_seqs=16,
-            kv_cache_memory_bytes=(max_tokens + 4096) * 128 * 1024,
+            block_size=geometry.BLOCK_SIZE,
+            max_num_seqs=64,
+            kv_cache_memory_bytes=(max_tokens + 4096) * geometry.TOKEN_BYTES,
             gpu_memory_utilization=0.1,  # Only checked against free memory; the size is above.
             kv_transfer_config=KVTransferConfig(**transfer) if transfer else None,
             worker_extension_cls="benchmarks.engine.Probe",
@@ -65,6 +69,9 @@ class _Commands:
     def totals(self) -> Counter[str]:
         return Counter(self._llm.collective_rpc("kvpool_totals")[0])
 
+    def close(self) -> None:
+        self._llm.llm_engine.engine_core.shutdown()
+
 
 def _serve(pipe: Connection, log: Path, environment: dict[str, str], *arguments: Any) -> None:
     os.environ.update(environment)
@@ -73,8 +80,9 @@ def _serve(pipe: Connection, log: Path, environment: dict[str, str], *arguments:
         os.dup2(file.fileno(), 2)
     commands = _Commands(*arguments)
     pipe.send(None)
-    for name, *arguments in iter(pipe.recv, None):
-        pipe.send(getattr(commands, name)(*arguments))
+    with closing(commands):
+        for name, *arguments in iter(pipe.recv, None):
+            pipe.send(getattr(commands, name)(*arguments))
 
 
 class Engine:

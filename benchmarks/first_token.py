@@ -79,7 +79,7 @@ class FirstToken:
             milliseconds = _hit(engine, length, run, seed)
             new = engine.call("totals") - before
             # vLLM counts a hit when it is promised; this counts what passed its checksum.
-            assert new["loaded_tokens"] == length - geometry.BLOCK_SIZE, new
+            assert new["loaded_tokens"] == length - geometry.BLOCK_SIZE, (length, new)
             loaded_bytes = new["loaded_tokens"] * geometry.TOKEN_BYTES
             rates[length].append(loaded_bytes / new["load_microseconds"] / 1000)
             return milliseconds

@@ -14,5 +14,6 @@ CONFIG = {
     "rms_norm_eps": 1e-5,
     "dtype": "bfloat16",
 }
-LAYERS, KV_HEADS, HEAD_SIZE, BLOCK_SIZE = 32, 8, 128, 16
+LAYERS, KV_HEADS, HEAD_SIZE = 32, 8, 128
+BLOCK_SIZE = 64  # The default of vLLM 0.36.
 TOKEN_BYTES = LAYERS * KV_HEADS * HEAD_SIZE * 2 * 2

@@ -59,6 +59,7 @@ def measure(folder: Path) -> dict[str, float]:
         [Span("", 0, _TOKENS, [f"{run}/{i}" for i in range(_TOKENS // chunks.chunk_size)], table)]
         for run in range(_RUNS)
     ]
+    torch.cuda.Stream()  # The first sets up PyTorch's pool of streams, which an engine has.
     torch.cuda.synchronize()
     free_before = torch.cuda.mem_get_info()[0]
 

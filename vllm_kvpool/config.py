@@ -23,6 +23,11 @@ _FIXED_OPTIONS: Mapping[str, object] = {
 }
 
 
+class Size(ByteSize):
+    # Pydantic would read the start of "4GiB 512MiB" and ignore the rest.
+    byte_string_pattern = ByteSize.byte_string_pattern + r"\s*$"
+
+
 def _check_address(text: str) -> str:
     match = re.fullmatch(r"[\w.-]+:(\d{1,5})", text.strip(), re.ASCII)
     if match is None or not 0 < int(match[1]) < 65536:
@@ -30,7 +35,7 @@ def _check_address(text: str) -> str:
     return match[0]
 
 
-def _check_pool_size(size: ByteSize) -> ByteSize:
+def _check_pool_size(size: Size) -> Size:
     if size != 0 and size < MIN_POOL_BYTES:
         raise ValueError('a pool needs at least 16MiB; give a size with its unit, such as "8GiB"')
     return size
@@ -44,7 +49,7 @@ class PoolSettings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    pool_size: Annotated[ByteSize, AfterValidator(_check_pool_size)] | None = None
+    pool_size: Annotated[Size, AfterValidator(_check_pool_size)] | None = None
     master_server_address: Address | None = None
     metadata_server: str = "P2PHANDSHAKE"
     protocol: Literal["tcp", "rdma"] = "tcp"

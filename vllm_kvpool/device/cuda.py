@@ -11,7 +11,9 @@ import triton.language as tl
 from vllm_kvpool import device
 from vllm_kvpool.device import Words
 
-_PROGRAMS = 16
+# On an H100 with PCIe 5, 8 programs reach 51 GB/s of the link's 55. More add nothing, and each
+# keeps a multiprocessor from the model.
+_PROGRAMS = 8
 _WARPS = 16
 _TILE_WORDS = 4096
 
@@ -51,24 +53,29 @@ class CudaStream:
     def __init__(self, gpu: torch.device, max_pages: int) -> None:
         # High priority: a copy needs few multiprocessors, and should not queue behind a prefill.
         self._stream = torch.cuda.Stream(gpu, priority=-1)
-        # The kernel reads its table from the host too: one launch, and no device memory.
         shape = (max_pages, device.COLUMNS)
-        self._tables = itertools.cycle(
-            [torch.empty(shape, dtype=torch.uint64, device="cpu", pin_memory=True) for _ in "ab"]
+        # One table on the device is enough, since the stream runs one copy at a time.
+        self._table = torch.empty(shape, dtype=torch.uint64, device=gpu)
+        self._host_tables = itertools.cycle(
+            [torch.empty_like(self._table, device="cpu", pin_memory=True) for _ in range(2)]
         )
-        self.start(np.zeros((0, device.COLUMNS), np.uint64))()  # Compiles the kernel.
+        # PyTorch may have handed over memory that the model's queued kernels still use.
+        self._stream.wait_stream(torch.cuda.current_stream(gpu))
 
     def wait_for(self, marker: object) -> None:
         assert isinstance(marker, torch.cuda.Event)
         self._stream.wait_event(marker)
 
     def start(self, table: Words) -> Callable[[], Words]:
-        pinned = next(self._tables)
-        rows: Words = pinned.numpy()[: len(table)]
+        on_host, on_device = next(self._host_tables)[: len(table)], self._table[: len(table)]
+        rows: Words = on_host.numpy()
         rows[:] = table
         done = torch.cuda.Event(blocking=True)
-        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
-            _copy_pages[(_PROGRAMS,)](pinned, len(table), _TILE_WORDS, num_warps=_WARPS)
+        # Inference mode, because vLLM may have been in it when the tables were made.
+        with torch.inference_mode(), torch.cuda.stream(self._stream):
+            on_device.copy_(on_host, non_blocking=True)
+            _copy_pages[(_PROGRAMS,)](self._table, len(table), _TILE_WORDS, num_warps=_WARPS)
+            on_host.copy_(on_device, non_blocking=True)
             done.record()
 
         def finish() -> Words:
@@ -85,6 +92,7 @@ class CudaDevice:
     def __init__(self, gpu: torch.device) -> None:
         self._gpu = gpu
         self._runtime = torch.cuda.cudart()
+        self.stream(1).start(np.zeros((1, device.COLUMNS), np.uint64))()  # Compiles the kernel.
 
     def mark(self) -> torch.cuda.Event:
         event = torch.cuda.Event()

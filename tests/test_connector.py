@@ -1,0 +1,184 @@
+"""The hooks' contracts with vLLM, and what is refused at start-up."""
+
+import pickle
+import signal
+import time
+
+import pytest
+from vllm.config import KVTransferConfig, set_current_vllm_config
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory, KVConnectorRole
+
+import vllm_kvpool
+from tests.support import pools
+from tests.support.checkpoints import prompt
+from tests.support.rig import BLOCK, IS_OLD_VLLM
+from vllm_kvpool.connector import KVPoolConnector
+from vllm_kvpool.errors import SetupError
+from vllm_kvpool.jobs import StepPlan, WorkerReport
+from vllm_kvpool.pool.network import free_ports
+
+
+def answer(rig, request, local_tokens=0):
+    while (result := rig.connector.get_num_new_matched_tokens(request, local_tokens))[0] is None:
+        time.sleep(0.001)
+    return result
+
+
+def test_the_connector_is_found_by_name_and_by_module():
+    vllm_kvpool.register()
+    vllm_kvpool.register()
+    for path in (None, "vllm_kvpool.connector"):
+        config = KVTransferConfig(
+            kv_connector="KVPoolConnector", kv_role="kv_both", kv_connector_module_path=path
+        )
+        assert KVConnectorFactory.get_connector_class(config) is KVPoolConnector
+
+
+@pytest.mark.parametrize("load_async", [True, False])
+def test_get_num_new_matched_tokens(make_rig, load_async):
+    make_rig().run(prompt(256))
+    rig = make_rig(load_async=load_async)
+    request = rig.request(prompt(256))
+    assert answer(rig, request, 3 * BLOCK) == (4 * BLOCK, load_async)
+    assert answer(rig, request) == answer(rig, request) == (7 * BLOCK, load_async)
+    assert answer(rig, request, 7 * BLOCK) == (0, False)
+    assert answer(rig, rig.request(prompt(256, seed=1))) == (0, False)
+    assert rig.connector.may_load_async(request) == load_async
+    assert rig.worker.supports_transfer_polling == load_async
+    assert not rig.connector.requires_kv_delivery
+
+
+def test_only_an_allocation_with_external_tokens_starts_a_load(make_rig):
+    make_rig().run(prompt(256))
+    rig = make_rig()
+    request = rig.request(prompt(256))
+    assert answer(rig, request)[0]
+    blocks = rig.scheduler.kv_cache_manager.allocate_slots(request, 256)
+    rig.connector.update_state_after_alloc(request, blocks, 0)
+    assert rig.connector.build_connector_meta(rig.scheduler.schedule()).loads == []
+    rig.connector.update_state_after_alloc(request, blocks, 3 * BLOCK)
+    plan = pickle.loads(pickle.dumps(rig.scheduler.schedule().kv_connector_metadata))
+    (span,) = plan.loads
+    assert (span.start, span.end, span.keys) == (0, 3 * BLOCK, rig.keys(prompt(128)))
+    assert rig.scheduler.schedule().kv_connector_metadata == StepPlan()
+
+    worker = rig.worker
+    worker.bind_connector_metadata(plan)
+    worker.start_load_kv(None, anything="is accepted")
+    worker.wait_for_layer_load("model.layers.0.attn")
+    worker.save_kv_layer("model.layers.0.attn", None, None)
+    worker.wait_for_save()
+    worker.clear_connector_metadata()
+    worker.unregister_kv_caches()
+    # Polled with no metadata bound, it reports the load once.
+    assert worker.get_transfer_results(set()).finished_recving == {request.request_id}
+    assert worker.get_transfer_results(set()).finished_recving == set()
+    assert worker.get_block_ids_with_load_errors() == set()
+    assert worker.build_connector_worker_meta() is None
+
+
+def test_request_finished_never_delays_a_free_and_keeps_no_state(make_rig):
+    rig = make_rig()
+    rig.run(prompt(100))
+    never_seen = rig.request(prompt(100))
+    assert rig.connector.request_finished(never_seen, []) == (False, None)
+    assert rig.connector.request_finished_all_groups(never_seen, ([],)) == (False, None)
+    assert not rig.connector._planner._requests
+
+
+def test_reports_merge_in_order():
+    merged = WorkerReport("old", [1], ["a"], 0).aggregate(WorkerReport(None, [2], ["b"], 1))
+    assert merged == WorkerReport(None, [1, 2], ["a", "b"], 1)
+
+
+def test_stats_give_what_is_new(make_rig):
+    rig = make_rig()
+    rig.run(prompt(130))
+    first = rig.worker.get_kv_connector_stats()
+    assert rig.worker.get_kv_connector_stats() is None
+    rig.run(prompt(70, seed=1))
+    second = KVPoolConnector.build_kv_connector_stats(rig.worker.get_kv_connector_stats().data)
+    assert first.aggregate(second).reduce() == {"saved_tokens": 192}
+
+
+def test_a_bad_option_is_reported_before_the_model_loads():
+    assert not KVPoolConnector.requires_piecewise_for_cudagraph({})
+    with pytest.raises(SetupError, match=r"kv_connector_extra_config: .*'chunk_size'"):
+        KVPoolConnector.requires_piecewise_for_cudagraph({"chunk": 64})
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"chunk_size": 48}, "whole number of 32-token blocks"),
+        ({"chunk_size": 1 << 20}, "must be smaller than 256 MiB"),
+        ({"pool_size": "1PB"}, "of memory is available"),
+        ({"engine": {"enable_lora": True}}, "LoRA"),
+        ({"engine": {"enable_prompt_embeds": True}}, "prompt embeddings"),
+        ({"engine": {"load_format": "sharded_state"}}, "load_format=sharded_state"),
+        ({"engine": {"runner": "pooling"}}, "pooling"),
+    ],
+)
+def test_refused_at_start_up(make_rig, options, reason):
+    with pytest.raises(SetupError, match=reason):
+        make_rig(**options)
+
+
+@pytest.mark.parametrize(
+    ("section", "name", "value", "reason"),
+    [
+        ("parallel_config", "tensor_parallel_size", 2, "tensor_parallel_size=2"),
+        ("parallel_config", "pipeline_parallel_size", 2, "pipeline_parallel_size=2"),
+        (None, "speculative_config", object(), "speculative decoding"),
+        ("cache_config", "prefix_caching_hash_algo", "xxhash", "without PYTHONHASHSEED"),
+        ("kv_transfer_config", "kv_connector", "MultiConnector", "MultiConnector"),
+    ],
+)
+def test_refused_where_the_rig_cannot_go(make_rig, monkeypatch, section, name, value, reason):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    rig = make_rig()
+    with set_current_vllm_config(rig.config), pytest.raises(SetupError, match=reason):
+        setattr(getattr(rig.config, section) if section else rig.config, name, value)
+        KVPoolConnector(rig.config, KVConnectorRole.WORKER, rig.cache)
+
+
+def test_sync_loads_are_kept_only_where_vllm_recovers_from_their_failure(make_rig):
+    rig = make_rig(load_async=False)
+    rig.config.scheduler_config.async_scheduling = True
+    connector = KVPoolConnector(rig.config, KVConnectorRole.WORKER, rig.cache)
+    assert connector.may_load_async(None) == IS_OLD_VLLM
+
+
+def test_a_paused_pool_delays_one_request_and_blocks_no_step(make_rig, pool_dir):
+    make_rig().run(prompt(200))
+    rig = make_rig(role="kv_consumer")
+    (server,) = pools.servers(pool_dir)
+    server.send_signal(signal.SIGSTOP)
+    try:
+        assert rig.connector.get_num_new_matched_tokens(rig.request(prompt(200)), 0)[0] is None
+        assert rig.run(prompt(200)).computed == 200
+    finally:
+        server.send_signal(signal.SIGCONT)
+
+
+def hits_again(rig):
+    tokens = prompt(200, seed=time.monotonic_ns())
+    rig.run(tokens)
+    rig.forget_local_cache()
+    return rig.run(tokens).computed == 8
+
+
+def test_an_engine_replaces_a_local_pool_that_was_killed(make_rig, pool_dir):
+    rig = make_rig()
+    assert hits_again(rig)
+    pools.stop_all(pool_dir)
+    pools.wait_until(lambda: hits_again(rig))
+
+
+def test_an_engine_serves_without_its_cluster_and_joins_it_later(make_rig, tmp_path):
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    rig = make_rig(master_server_address=address, pool_size=0)
+    assert not hits_again(rig)
+    pools.serve(f"--listen={address}", directory=tmp_path / "storage")
+    pools.wait_until(lambda: hits_again(rig))
+    assert rig.totals["chunks_fetched"] and not rig.totals["chunks_read_in_place"]

@@ -1,0 +1,245 @@
+"""`kvpool serve` and the pools that engines start, as real processes."""
+
+import ctypes
+import os
+import socket
+import stat
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.support import pools
+from vllm_kvpool.config import PoolSettings
+from vllm_kvpool.errors import PoolError, SetupError
+from vllm_kvpool.pool import launch, network, wire
+from vllm_kvpool.pool.memory import available_bytes, choose_pool_bytes
+
+SETTINGS = PoolSettings.parse({"pool_size": pools.POOL_SIZE})
+SIZE = 1 << 20
+GIB = 1 << 30
+
+
+def put(session, *keys, size=SIZE):
+    data = os.urandom(size * len(keys))
+    ctypes.memmove(session.staging_address, data, len(data))
+    assert all(session.put(keys, size))
+    return data
+
+
+def run_kvpool(*arguments, **environment):
+    command = [*pools.KVPOOL, *arguments]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+def test_objects_outlive_their_writer_and_read_the_same_both_ways():
+    pools.serve()
+    with pools.connect(staging_bytes=2 * SIZE) as writer:
+        data = put(writer, "a", "b")
+    with pools.connect(staging_bytes=3 * SIZE) as reader:
+        assert reader.exists(["a", "c", "b"]) == [True, False, True]
+        *offsets, missing = reader.locate(["a", "b", "c"], SIZE)
+        assert missing == wire.MISSING
+        assert (
+            b"".join(ctypes.string_at(reader.segment.address + at, SIZE) for at in offsets) == data
+        )
+        assert reader.get(["a", "b", "c"], SIZE) == [True, True, False]
+        assert ctypes.string_at(reader.staging_address, 2 * SIZE) == data
+        with pytest.raises(PoolError, match="fit in staging"):
+            reader.get(["a", "b", "c", "d"], SIZE)
+
+
+def test_a_full_pool_makes_room():
+    pools.serve(pool_size="32MiB")
+    with pools.connect(staging_bytes=4 * SIZE) as session:
+        for batch in range(24):
+            put(session, *(f"{batch}/{index}" for index in range(4)))
+        assert session.exists(["0/0", "23/3"]) == [False, True]
+
+
+def test_engines_that_start_together_start_one_pool():
+    with ThreadPoolExecutor(4) as threads:
+        sessions = list(threads.map(launch.join_or_start, [SETTINGS] * 4))
+    (pid,) = {session.greeting.pid for session in sessions}
+    assert psutil.Process(pid) not in psutil.Process().children(recursive=True)
+    assert "--idle-timeout=600" in psutil.Process(pid).cmdline()
+
+
+def test_a_pool_goes_away_after_its_last_engine_even_a_killed_one(pool_dir):
+    script = """if True:
+        from vllm_kvpool.config import PoolSettings
+        from vllm_kvpool.pool import launch
+        launch.IDLE_SECONDS = 1.5
+        session = launch.join_or_start(PoolSettings(pool_size="32MiB"))
+        print(session.greeting.pid, flush=True)
+        input()
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as engine:
+        server = psutil.Process(int(engine.stdout.readline()))
+        (master,) = server.children()
+        time.sleep(2.5)
+        assert not pools.is_gone(server)
+        engine.kill()
+    pools.wait_until(lambda: pools.is_gone(server) and pools.is_gone(master))
+    assert not list(pool_dir.glob("*.sock"))
+
+
+def test_a_killed_server_leaves_nothing_and_can_be_replaced(pool_dir):
+    pools.serve()
+    (server,) = pools.servers(pool_dir)
+    (master,) = server.children()
+    assert not any(each.path.startswith("/dev/shm") for each in server.memory_maps())
+    server.kill()
+    pools.wait_until(lambda: pools.is_gone(master))
+    pools.serve()
+    second = run_kvpool("serve")
+    assert second.returncode == 1 and "already running" in second.stderr
+
+
+def test_a_killed_master_is_restarted(pool_dir):
+    pools.serve()
+    (server,) = pools.servers(pool_dir)
+    server.children()[0].kill()
+
+    def stores_in_place():
+        try:
+            with pools.connect(staging_bytes=SIZE) as session:
+                return all(session.put(["a"], SIZE)) and session.locate(["a"], SIZE)[0] >= 0
+        except PoolError:
+            return False
+
+    pools.wait_until(stores_in_place)
+
+
+def test_a_large_pool_answers_before_its_memory_is_touched(pool_dir):
+    pools.serve(pool_size=min(available_bytes() // 2, 16 * GIB))
+    with pools.connect() as session:
+        assert psutil.Process(session.greeting.pid).memory_info().rss < session.segment.size / 2
+
+
+def test_hosts_of_a_cluster_read_their_own_chunks_in_place_and_others_by_get(tmp_path):
+    master = pools.serve_cluster(tmp_path / "head")
+    pools.serve(f"--master-server-address={master}")
+    with pools.connect(master, SIZE) as session:
+        data = put(session, "here")
+        assert session.locate(["here"], SIZE)[0] >= 0
+    with pytest.raises(PoolError), pools.connect():
+        pass  # The private pool is another one.
+    with pytest.MonkeyPatch.context() as head:
+        head.setenv("KVPOOL_DIR", str(tmp_path / "head"))
+        with pools.connect(master.replace("127.0.0.1", "localhost"), SIZE) as session:
+            assert session.locate(["here"], SIZE) == [wire.ELSEWHERE]
+            assert session.get(["here"], SIZE) == [True]
+            assert ctypes.string_at(session.staging_address, SIZE) == data
+            (member,) = pools.servers(tmp_path / "pool")
+            member.terminate()
+            pools.wait_until(lambda: pools.is_gone(member))
+            assert session.exists(["here"]) == [False]
+
+
+@pytest.mark.parametrize("has_namespaces", [True, False], ids=["as-allowed", "no-namespaces"])
+def test_no_port_of_the_local_pool_faces_the_network(pool_dir, has_namespaces):
+    # The server reports on its own sockets, which only it can inspect.
+    script = f"""if True:
+        import os, socket, psutil
+        from vllm_kvpool.config import ServerSettings
+        from vllm_kvpool.pool import network, server
+        if not {has_namespaces}:
+            network.enter_private_network = lambda: False
+        def report():
+            is_isolated = os.readlink("/proc/self/ns/net") != {os.readlink("/proc/self/ns/net")!r}
+            for each in psutil.Process().net_connections("tcp"):
+                if each.status == "LISTEN":
+                    listener = socket.fromfd(each.fd, each.family, each.type)
+                    device = listener.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16)
+                    print(is_isolated or device.startswith(b"lo"))
+            for each in psutil.Process().children()[0].net_connections("tcp"):
+                print(each.laddr.ip == "127.0.0.1")
+            print(end="", flush=True)
+            os._exit(0)
+        server.serve(ServerSettings(pool_size="32MiB"), report)
+    """
+    confined = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert len(confined) >= 6 and set(confined) == {"True"}
+    for path in (pool_dir, *pool_dir.iterdir()):
+        assert not path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO), path
+
+
+def test_a_directory_that_others_control_is_refused(pool_dir, monkeypatch):
+    pool_dir.mkdir()
+    pool_dir.chmod(0o777)
+    with pytest.raises(SetupError, match="other users can write"):
+        launch.join_or_start(SETTINGS)
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    with pytest.raises(SetupError, match="belongs to another user"):
+        launch.join_or_start(SETTINGS)
+
+
+def test_a_deep_directory_with_odd_characters(pool_dir, monkeypatch):
+    monkeypatch.setenv("KVPOOL_DIR", str(pool_dir / ("é $(x) " * 25)))
+    assert launch.join_or_start(SETTINGS).exists(["a"]) == [False]
+
+
+def test_a_missing_library_is_named_with_its_package(tmp_path, monkeypatch):
+    (tmp_path / "mooncake").mkdir()
+    failure = "raise ImportError('libibverbs.so.1: cannot open shared object file')"
+    (tmp_path / "mooncake/__init__.py").write_text(failure)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with pytest.raises(SetupError, match=r"libibverbs\.so\.1.*install .* libibverbs1"):
+        launch.join_or_start(SETTINGS)
+
+
+def test_the_command_names_what_is_wrong():
+    with socket.create_server((network.LOOPBACK, 0)) as taken:
+        cases = {
+            "--pool-size=lots": (2, "expected a size"),
+            f"--listen=127.0.0.1:{taken.getsockname()[1]}": (2, "cannot listen"),
+            "--listen=0.0.0.0:50051": (2, "the address that other hosts use"),
+            f"--master-server-address=127.0.0.1:{network.free_ports(1)[0]}": (
+                1,
+                "no Mooncake master",
+            ),
+        }
+        for argument, (status, message) in cases.items():
+            result = run_kvpool("serve", argument)
+            assert result.returncode == status and message in result.stderr, result.stderr
+
+
+def test_the_command_imports_neither_vllm_nor_torch():
+    script = "import sys, vllm_kvpool.cli; sys.exit(bool({'vllm', 'torch'} & set(sys.modules)))"
+    assert subprocess.call([sys.executable, "-c", script]) == 0
+
+
+@pytest.mark.parametrize(
+    ("available", "size"), [(1000 * GIB, 16 * GIB), (8 * GIB, 2 * GIB), (40 << 20, 16 << 20)]
+)
+def test_the_default_size_fits_the_host(available, size):
+    assert choose_pool_bytes(None, available) == size
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/pod/engine",
+            "sys/fs/cgroup/pod/engine/memory.max": "max",
+            "sys/fs/cgroup/pod/memory.max": "1000",
+            "sys/fs/cgroup/pod/memory.stat": "anon 300\nfile 600\nshmem 100",
+        },
+        {
+            "proc/self/cgroup": "5:cpu:/\n4:memory:/docker/abc",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000",
+            "sys/fs/cgroup/memory/memory.stat": "total_rss 300\ntotal_cache 600\ntotal_shmem 100",
+        },
+    ],
+    ids=["cgroup2", "cgroup1"],
+)
+def test_a_containers_memory_limit_counts(tmp_path, files):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert available_bytes(tmp_path) == 600
