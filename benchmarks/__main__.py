@@ -44,7 +44,7 @@ def main() -> None:
     print(f"\n{torch.cuda.get_device_name()}, vLLM {vllm.__version__}, torch {torch.__version__}")
     _print_table("First token, ms", first_token.milliseconds, arguments.lengths)
     _print_table("Load in the engine, GB/s", first_token.load_rates, arguments.lengths)
-    figures["Tokens not saved during back-to-back prefills"] = first_token.dropped_save_tokens
+    figures["Tokens whose save was dropped"] = first_token.dropped_save_tokens
     print("\n| Measure | Value |\n|---|---|")
     for name, value in figures.items():
         print(f"| {name} | {value:.1f} |")

@@ -135,6 +135,7 @@ def _hit(engine: Engine, length: int, run: int, seed: int = 0) -> float:
 
 
 def _miss(engine: Engine, length: int, run: int) -> float:
+    engine.call("clear_gpu_cache")  # The cache holds one long prompt, so let its save end.
     answer = engine.call("first_token", length, 1 + run)
     assert answer.cached_tokens == 0, answer
     return float(answer.milliseconds)

@@ -77,6 +77,8 @@ def measure(folder: Path) -> dict[str, float]:
             assert loader.submit(spans[run], device.mark()).result() == [_TOKENS]
 
         figures["Load in place, GB/s"] = _rate(lambda run: load(loader, run))
+        loader.model_is_idle = False
+        figures["The same, as beside a busy model, GB/s"] = _rate(lambda run: load(loader, run))
         figures["Device memory, MiB"] = (free_before - torch.cuda.mem_get_info()[0]) / 2**20
         mapped = psutil.Process().memory_maps()
         for title, name in (("Staging, MiB", "kvpool-staging"), ("Pool, MiB", "kvpool-segment")):

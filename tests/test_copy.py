@@ -38,7 +38,8 @@ def documented_object(key, layers):
 class Copier:
     """One chunk of two blocks, whose layers have pages of the given sizes."""
 
-    def __init__(self, *page_bytes):
+    def __init__(self, *page_bytes, model_is_idle=False):
+        self.model_is_idle = model_is_idle
         self.layers = [
             torch.randint(256, (BLOCKS, 1, 1, size), dtype=torch.uint8, device=DEVICE)
             for size in page_bytes
@@ -49,31 +50,40 @@ class Copier:
         self.object[:] = b"\xaa" * len(self.object)
         self.slots = self.format.slots(ctypes.addressof(ctypes.c_char.from_buffer(self.object)), 1)
         self.device = open_device(DEVICE)
-        self.stream = self.device.stream(2 * len(page_bytes))
+        # In two ranges, as a segment is pinned in slabs.
+        address, size = int(self.slots[0]), len(self.object)
+        self.ranges = (
+            {address: 4096, address + 4096: size - 4096} if size > 4096 else {address: size}
+        )
 
     def __enter__(self):
-        assert self.device.pin(int(self.slots[0]), len(self.object))
+        assert all(self.device.pin(*each) for each in self.ranges.items())
         return self
 
     def __exit__(self, *_):
-        self.device.unpin(int(self.slots[0]))
+        for address in self.ranges:
+            self.device.unpin(address)
 
-    def _copy(self, plan, key, block_ids, start=0):
+    def _copy(self, plan, key, block_ids, start=0, model_is_idle=False):
         pages = self.format.pages([Span("", start, 2 * BLOCK, [key], block_ids)])
-        self.stream.wait_for(self.device.mark())
-        return self.stream.start(plan([key], self.slots, pages))()
+        stream = self.device.stream(pages.size)
+        stream.wait_for(self.device.mark())
+        return stream.start(plan([key], self.slots, pages), model_is_idle)()
 
     def save(self, key, block_ids):
         self.format.seal(self.slots, self._copy(self.format.plan_save, key, block_ids))
 
     def load(self, key, block_ids, start=0):
-        sums = self._copy(self.format.plan_load, key, block_ids, start)
+        sums = self._copy(self.format.plan_load, key, block_ids, start, self.model_is_idle)
         return self.format.verify(self.slots, sums).item()
 
 
-@pytest.mark.parametrize("page_bytes", [(16,), (8192, 48, 4112), (65536 + 16, 131072)])
-def test_an_object_has_the_documented_bytes_and_loads_back(page_bytes):
-    with Copier(*page_bytes) as copier:
+@pytest.mark.parametrize(
+    "page_bytes", [(16,), (8192, 48, 4112), (65536 + 16, 131072), (262144, 4096, 131088)]
+)
+@pytest.mark.parametrize("model_is_idle", [False, True], ids=["beside-model", "alone"])
+def test_an_object_has_the_documented_bytes_and_loads_back(page_bytes, model_is_idle):
+    with Copier(*page_bytes, model_is_idle=model_is_idle) as copier:
         copier.save("key", [5, 2])
         layers = [layer[[5, 2]].cpu().numpy().tobytes() for layer in copier.layers]
         assert copier.object[:] == documented_object("key", layers)
@@ -82,13 +92,17 @@ def test_an_object_has_the_documented_bytes_and_loads_back(page_bytes):
         assert all(map(torch.equal, copier.layers, expected))
 
 
-def test_blocks_outside_the_span_are_checked_but_not_written():
-    with Copier(4096) as copier:
+@pytest.mark.parametrize("page_bytes", [4096, 262144])
+def test_blocks_outside_the_span_are_checked_but_not_written(page_bytes):
+    with Copier(page_bytes, model_is_idle=True) as copier:
         copier.save("key", [5, 2])
         expected = copier.layers[0][[0, 2, 2, 3, 4, 5, 6, 7]]
         assert copier.load("key", [7, 1], start=BLOCK)
         assert torch.equal(copier.layers[0], expected)
         copier.object[0] ^= 1
+        assert not copier.load("key", [7, 1], start=BLOCK)
+        copier.object[0] ^= 1
+        copier.object[2 * page_bytes - 1] ^= 1
         assert not copier.load("key", [7, 1], start=BLOCK)
 
 
@@ -106,6 +120,19 @@ def test_the_checksum_sees_flips_swaps_and_another_key():
         for words in damaged:
             copier.object[:] = words.tobytes()
             assert not copier.load("key", [3, 4])
+
+
+# On CUDA the kernel moves pages of 8 KiB, and the copy engines can load those of 256 KiB.
+both_page_sizes = pytest.mark.parametrize("heads", [2, 64], ids=["small-pages", "large-pages"])
+
+
+@both_page_sizes
+@pytest.mark.parametrize("read_in_place", [True, False], ids=["in-place", "get"])
+def test_a_long_prompt_crosses_batches_and_slabs(make_rig, monkeypatch, heads, read_in_place):
+    monkeypatch.setattr("vllm_kvpool.worker.pinned_session._SLAB_BYTES", 1 << 20)
+    monkeypatch.setattr("vllm_kvpool.worker.chunk_format.STAGING_BYTES", heads << 16)
+    make_rig(heads=heads).run(prompt(960))
+    assert make_rig(heads=heads, read_in_place=read_in_place).run(prompt(960)).computed == 32
 
 
 def queue_long_kernel():

@@ -102,7 +102,11 @@ def test_other_requests_run_during_an_async_load(make_rig, hold):
     rig = make_rig()
     with hold(rig.runner._loader):
         loading, other = rig.add(prompt(300)), rig.add(prompt(50, seed=1), max_tokens=5)
+        rig.step_until(lambda: len(other.tokens) == 2)
+        assert not rig.runner._loader.model_is_idle
         rig.step_until(lambda: len(other.tokens) == 5)
+        rig.step()
+        assert rig.runner._loader.model_is_idle
         assert loading.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
     rig.finish()
     assert loading.computed == 300 - 256

@@ -34,6 +34,7 @@ class SaveJob:
 class StepPlan(KVConnectorMetadata):
     loads: list[Span] = field(default_factory=list)
     save: SaveJob | None = None
+    has_forward: bool = False
     bad_steps_seen: int = 0
     """How many of the worker's `bad_steps` the scheduler had repaired when it planned this one."""
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.support.checkpoints import HAS_GPU
 
-BLOCK = 16 if HAS_GPU else 32
+BLOCK = 64 if HAS_GPU else 32
 _ARGUMENTS = {
     "skip_tokenizer_init": True,
     "max_model_len": 2048,

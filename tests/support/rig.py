@@ -27,15 +27,15 @@ from tests.support.checkpoints import DEVICE
 
 BLOCK = 32
 CHUNK = 64
-LAYERS, HEADS, HEAD_SIZE = 3, 2, 32
+LAYERS, HEAD_SIZE = 3, 32
 SAMPLED_TOKEN = 7
 IS_OLD_VLLM = hasattr(kv_cache_interface, "FullAttentionSpec")
 
 
-def plan_cache(config, layout, blocks):
+def plan_cache(config, layout, blocks, heads):
     """The scheduler's and the worker's description of the cache, as the engine would plan them."""
     names = [f"model.layers.{index}.attn" for index in range(LAYERS)]
-    shape = {"num_kv_heads": HEADS, "head_size": HEAD_SIZE, "dtype": config.model_config.dtype}
+    shape = {"num_kv_heads": heads, "head_size": HEAD_SIZE, "dtype": config.model_config.dtype}
     spec_class = "FullAttentionSpec" if IS_OLD_VLLM else "AttentionSpec"
     spec = getattr(kv_cache_interface, spec_class)(block_size=BLOCK, **shape)
     memory = [blocks * LAYERS * spec.page_size_bytes]
@@ -68,7 +68,9 @@ class Outcome:
 
 
 class Rig:
-    def __init__(self, model, role="kv_both", layout="LBHNC", blocks=256, engine=(), **options):
+    def __init__(
+        self, model, role="kv_both", layout="LBHNC", blocks=256, heads=2, engine=(), **options
+    ):
         options = {"pool_size": pools.POOL_SIZE, "chunk_size": CHUNK} | options
         transfer = KVTransferConfig(
             kv_connector="KVPoolConnector", kv_role=role, kv_connector_extra_config=options
@@ -85,7 +87,7 @@ class Rig:
         self.config = EngineArgs(
             model=str(model), kv_transfer_config=transfer, **arguments
         ).create_engine_config()
-        scheduler_cache, self.cache, layout = plan_cache(self.config, layout, blocks)
+        scheduler_cache, self.cache, layout = plan_cache(self.config, layout, blocks, heads)
         self.worker = KVConnectorFactory.create_connector(
             self.config, KVConnectorRole.WORKER, self.cache
         )

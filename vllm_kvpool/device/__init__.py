@@ -25,15 +25,16 @@ MULTIPLIER_2 = 0x94D049BB133111EB
 
 
 class CopyStream(Protocol):
-    """Runs copies in order, for one thread, apart from the model's work."""
+    """Runs the copies of one thread, apart from the model's work."""
 
     def wait_for(self, marker: object) -> None:
         """Hold later copies until the model has reached `marker`."""
 
-    def start(self, table: Words) -> Callable[[], Words]:
+    def start(self, table: Words, model_is_idle: bool = False) -> Callable[[], Words]:
         """Start a copy, and return a function that waits for it and gives each page's sum.
 
-        At most two copies may be awaiting that call.
+        At most two copies may be awaiting that call, and they may overlap. A load may say
+        that the model is idle, and then takes whatever parts of the device are fastest.
         """
 
     def drain(self) -> None: ...

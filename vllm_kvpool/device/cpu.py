@@ -44,7 +44,7 @@ class CpuStream:
     def wait_for(self, marker: object) -> None:
         pass
 
-    def start(self, table: Words) -> Callable[[], Words]:
+    def start(self, table: Words, model_is_idle: bool = False) -> Callable[[], Words]:
         sums = _copy_pages(table)
         return lambda: sums
 

@@ -1,111 +1,140 @@
-"""The copy on CUDA: one Triton kernel that reads and writes pinned host memory directly."""
+"""The copy on CUDA: the Triton kernel, helped by the copy engines while the model is idle.
 
+The constants were measured on H100s whose link carries 55 GB/s.
+"""
+
+import ctypes
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
-import triton
-import triton.language as tl
+from numpy.typing import NDArray
 
-from vllm_kvpool import device
-from vllm_kvpool.device import Words
+from vllm_kvpool.device import COLUMNS, SIZE, SOURCE, SUM, TARGET, Words, triton_kernel
 
-# On an H100 with PCIe 5, 8 programs reach 51 GB/s of the link's 55. More add nothing, and each
-# keeps a multiprocessor from the model.
-_PROGRAMS = 8
-_WARPS = 16
-_TILE_WORDS = 4096
+# Each program keeps a multiprocessor from the model, so beside it a copy runs just enough of them
+# to have this much in flight, which fills the link.
+_BYTES_IN_FLIGHT = 128 << 10
+_MAX_PROGRAMS_BESIDE_MODEL = 16
+_PROGRAMS_ALONE = 128
+# The copy engines move large pages 4 to 12% faster than the kernel, but the model's own small
+# copies would queue behind them for 10 ms and more.
+_MIN_DMA_BYTES = 128 << 10
 
-_SOURCE, _TARGET, _SIZE, _SALT, _SUM, _COLUMNS, _STEP, _MULTIPLIER_1, _MULTIPLIER_2 = (
-    tl.constexpr(value)
-    for value in (
-        *(device.SOURCE, device.TARGET, device.SIZE, device.SALT, device.SUM, device.COLUMNS),
-        *(device.STEP, device.MULTIPLIER_1, device.MULTIPLIER_2),
+# In drivers for CUDA 12.8 and later.
+_memcpy_batch = getattr(ctypes.CDLL("libcuda.so.1"), "cuMemcpyBatchAsync", None)
+_IN_STREAM_ORDER = np.array([1, 0, 0, 0, 0, 0], np.int32)  # A CUmemcpyAttributes.
+
+
+def _start_dma(rows: Words, stream: torch.cuda.Stream) -> None:
+    assert _memcpy_batch is not None
+    columns = np.ascontiguousarray(rows[:, [TARGET, SOURCE, SIZE]].T)
+    first_row, failed_row = ctypes.c_size_t(0), ctypes.c_size_t()
+    status = _memcpy_batch(
+        *(column.ctypes for column in columns),
+        ctypes.c_size_t(len(rows)),
+        *(_IN_STREAM_ORDER.ctypes, ctypes.byref(first_row), ctypes.c_size_t(1)),
+        ctypes.byref(failed_row),
+        ctypes.c_void_p(stream.cuda_stream),
     )
-)
+    if status:
+        raise RuntimeError(f"cuMemcpyBatchAsync failed with status {status}")
 
 
-@triton.jit(do_not_specialize=["pages"])
-def _copy_pages(table: tl.tensor, pages: tl.tensor, tile_words: tl.constexpr) -> None:
-    for page in range(tl.program_id(0), pages, tl.num_programs(0)):
-        row = table + page * _COLUMNS
-        # These promises of alignment are what makes the accesses 16 bytes wide.
-        source = tl.multiple_of(tl.load(row + _SOURCE).to(tl.pointer_type(tl.uint64)), 16)
-        target_address = tl.load(row + _TARGET)
-        target = tl.multiple_of(target_address.to(tl.pointer_type(tl.uint64)), 16)
-        words = (tl.load(row + _SIZE) // 16).to(tl.int32) * 2
-        salt = tl.load(row + _SALT)
-        totals = tl.zeros([tile_words], tl.uint64)
-        for first in range(0, words, tile_words):
-            index = first + tl.arange(0, tile_words)
-            inside = index < words
-            word = tl.load(source + index, inside)
-            tl.store(target + index, word, inside & (target_address != 0))
-            word ^= salt + index.to(tl.uint64) * _STEP
-            word = (word ^ (word >> 30)) * _MULTIPLIER_1
-            word = (word ^ (word >> 27)) * _MULTIPLIER_2
-            totals += tl.where(inside, word ^ (word >> 31), 0)
-        tl.store(row + _SUM, tl.sum(totals))
+class _Slot(NamedTuple):
+    stream: torch.cuda.Stream
+    host_table: torch.Tensor
+    device_table: torch.Tensor
 
 
 class CudaStream:
-    def __init__(self, gpu: torch.device, max_pages: int) -> None:
-        # High priority: a copy needs few multiprocessors, and should not queue behind a prefill.
-        self._stream = torch.cuda.Stream(gpu, priority=-1)
-        shape = (max_pages, device.COLUMNS)
-        # One table on the device is enough, since the stream runs one copy at a time.
-        self._table = torch.empty(shape, dtype=torch.uint64, device=gpu)
-        self._host_tables = itertools.cycle(
-            [torch.empty_like(self._table, device="cpu", pin_memory=True) for _ in range(2)]
-        )
+    """Two CUDA streams take turns, so that one copy is summed while the next crosses the link."""
+
+    def __init__(self, gpu: torch.device, max_pages: int, pinned_starts: set[int]) -> None:
+        self._pinned_starts = pinned_starts
+        shape = (max_pages, COLUMNS)
+        self._slots = [
+            _Slot(
+                torch.cuda.Stream(gpu, priority=-1),  # Or it would queue behind a prefill.
+                torch.empty(shape, dtype=torch.uint64, device="cpu", pin_memory=True),
+                torch.empty(shape, dtype=torch.uint64, device=gpu),
+            )
+            for _ in range(2)
+        ]
+        self._turns = itertools.cycle(self._slots)
         # PyTorch may have handed over memory that the model's queued kernels still use.
-        self._stream.wait_stream(torch.cuda.current_stream(gpu))
+        self.wait_for(torch.cuda.current_stream(gpu).record_event())
 
     def wait_for(self, marker: object) -> None:
         assert isinstance(marker, torch.cuda.Event)
-        self._stream.wait_event(marker)
+        for slot in self._slots:
+            slot.stream.wait_event(marker)
 
-    def start(self, table: Words) -> Callable[[], Words]:
-        on_host, on_device = next(self._host_tables)[: len(table)], self._table[: len(table)]
+    def start(self, table: Words, model_is_idle: bool = False) -> Callable[[], Words]:
+        stream, *tables = next(self._turns)
+        on_host, on_device = (each[: len(table)] for each in tables)
         rows: Words = on_host.numpy()
         rows[:] = table
+        if model_is_idle:
+            programs, by_dma = _PROGRAMS_ALONE, self._suits_dma(table)
+        else:
+            tile_bytes = min(int(table[0, SIZE]), triton_kernel.TILE_BYTES)
+            programs = min(_BYTES_IN_FLIGHT // tile_bytes, _MAX_PROGRAMS_BESIDE_MODEL)
+            by_dma = np.zeros(len(table), bool)
+        # The kernel only sums those pages, where they have arrived.
+        rows[by_dma, SOURCE], rows[by_dma, TARGET] = table[by_dma, TARGET], 0
         done = torch.cuda.Event(blocking=True)
         # Inference mode, because vLLM may have been in it when the tables were made.
-        with torch.inference_mode(), torch.cuda.stream(self._stream):
+        with torch.inference_mode(), torch.cuda.stream(stream):
             on_device.copy_(on_host, non_blocking=True)
-            _copy_pages[(_PROGRAMS,)](self._table, len(table), _TILE_WORDS, num_warps=_WARPS)
+            if by_dma.any():
+                _start_dma(table[by_dma], stream)
+            triton_kernel.launch(on_device, programs)
             on_host.copy_(on_device, non_blocking=True)
             done.record()
 
         def finish() -> Words:
             done.synchronize()
-            return rows[:, device.SUM].copy()
+            return rows[:, SUM].copy()
 
         return finish
 
+    def _suits_dma(self, table: Words) -> NDArray[np.bool_]:
+        # The driver refuses a page that lies across two separately pinned ranges.
+        starts = np.sort(np.array(list(self._pinned_starts), np.uint64))
+        first, size = table[:, SOURCE], table[:, SIZE]
+        suits = starts.searchsorted(first, "right") == starts.searchsorted(first + size)
+        suits &= (size >= _MIN_DMA_BYTES) & (table[:, TARGET] != 0) & (_memcpy_batch is not None)
+        return np.asarray(suits)
+
     def drain(self) -> None:
-        self._stream.synchronize()
+        for slot in self._slots:
+            slot.stream.synchronize()
 
 
 class CudaDevice:
     def __init__(self, gpu: torch.device) -> None:
         self._gpu = gpu
         self._runtime = torch.cuda.cudart()
-        self.stream(1).start(np.zeros((1, device.COLUMNS), np.uint64))()  # Compiles the kernel.
+        self._pinned_starts: set[int] = set()
+        # An empty page, to compile the kernel ahead of the first request.
+        self.stream(1).start(np.zeros((1, COLUMNS), np.uint64), model_is_idle=True)()
 
-    def mark(self) -> torch.cuda.Event:
-        event = torch.cuda.Event()
-        event.record(torch.cuda.current_stream(self._gpu))
-        return event
+    def mark(self) -> object:
+        return torch.cuda.current_stream(self._gpu).record_event()
 
     def stream(self, max_pages: int) -> CudaStream:
-        return CudaStream(self._gpu, max_pages)
+        return CudaStream(self._gpu, max_pages, self._pinned_starts)
 
     def pin(self, address: int, size: int) -> bool:
         with torch.cuda.device(self._gpu):
-            return int(self._runtime.cudaHostRegister(address, size, 0)) == 0
+            if pinned := int(self._runtime.cudaHostRegister(address, size, 0)) == 0:
+                self._pinned_starts.add(address)
+        return pinned
 
     def unpin(self, address: int) -> None:
+        self._pinned_starts.remove(address)
         with torch.cuda.device(self._gpu):
             self._runtime.cudaHostUnregister(address)

@@ -17,7 +17,7 @@ from vllm_kvpool.pool.launch import join_or_start
 # Most lookups take less than this, and waiting for one spares its request a whole step.
 _WAIT_SECONDS_PER_STEP = 0.003
 # A miss usually shows in the first batch, and then the other keys are never built.
-_FIRST_BATCH_CHUNKS = 256
+_FIRST_BATCH_CHUNKS = 512
 _BATCH_CHUNKS = 4096
 
 

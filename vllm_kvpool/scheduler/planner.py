@@ -107,7 +107,8 @@ class Planner:
                     if tokens > 1 or request_id in self._admitted
                 }
             )
-        plan = StepPlan(self._new_loads, self._plan_save(step), self._bad_steps_seen)
+        has_forward = step.total_num_scheduled_tokens > 0
+        plan = StepPlan(self._new_loads, self._plan_save(step), has_forward, self._bad_steps_seen)
         self._new_loads, self._admitted = [], set()
         self._lookups.end_step()
         return plan

@@ -28,6 +28,8 @@ class _Batch(NamedTuple):
 
 class Loader(Mover):
     purpose = "loads"
+    model_is_idle = True
+    """Set by the model's thread at each step, and read before each batch."""
 
     def submit(self, spans: Sequence[Span], after: object) -> Future[list[int] | None]:
         """Load the spans together. The result is the token up to which each one is good."""
@@ -61,7 +63,7 @@ class Loader(Mover):
         def start(batch: _Batch) -> Callable[[], None]:
             batch_keys = [keys[chunk] for chunk in batch.chunks]
             table = self._format.plan_load(batch_keys, batch.objects, pages[batch.chunks])
-            page_sums = self._stream.start(table)
+            page_sums = self._stream.start(table, self.model_is_idle)
 
             def finish() -> None:
                 is_good[batch.chunks] = self._format.verify(batch.objects, page_sums())

@@ -105,6 +105,8 @@ class Runner:
     def begin_step(self, plan: StepPlan) -> None:
         self.start()
         self._plan = plan
+        if self._settings.load_async and (plan.loads or self._loads):
+            self._loader.model_is_idle = not plan.has_forward
         if plan.loads:
             # Earlier work may still write to the blocks; this step's forward pass cannot.
             self._before_forward = self._device.mark()
