@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from vllm_kvpool.config import ConnectorSettings
@@ -50,3 +52,8 @@ def test_values_as_people_type_them(name, typed, value):
 def test_a_bad_option_is_named_with_its_remedy(options, message):
     with pytest.raises(SetupError, match=message):
         ConnectorSettings.parse(options)
+
+
+def test_the_manual_names_every_option():
+    manual = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
+    assert [name for name in ConnectorSettings.model_fields if f"`{name}`" not in manual] == []
