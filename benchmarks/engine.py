@@ -28,7 +28,7 @@ class Probe:
 
         connector: Any = get_kv_transfer_group()
         for mover in connector._runner._movers:
-            mover.await_pinning()
+            mover.await_pinning()  # It queues behind any saves.
         return dict(connector.counters.totals())
 
 
@@ -61,7 +61,7 @@ class _Commands:
 
     def clear_gpu_cache(self) -> None:
         deadline = time.monotonic() + 60
-        while not self._llm.reset_prefix_cache():  # Refused while a save holds blocks.
+        while not self._llm.reset_prefix_cache():  # Refused while a peer's save holds blocks.
             if time.monotonic() > deadline:
                 raise TimeoutError("the engine's saves never finished")
             time.sleep(0.05)

@@ -68,7 +68,7 @@ class FirstToken:
         for length in self._lengths:
             engine.call("first_token", length, seed)
             engine.call("clear_gpu_cache")
-        time.sleep(1)
+            time.sleep(1)
 
     def _measure_ours(self, name: str, engine: Engine, writer: Engine, seed: int) -> None:
         self._save_prompts(writer, seed)
@@ -106,7 +106,6 @@ class FirstToken:
             self._measure_ours("KVPoolConnector", ours, writer=ours_sync, seed=0)
             self._measure_ours("KVPoolConnector, load_async=false", ours_sync, writer=ours, seed=-1)
             self._measure("Recompute, KVPoolConnector saving", partial(_miss, ours))
-            ours.call("clear_gpu_cache")
             self.dropped_save_tokens = ours.call("totals")["dropped_save_tokens"]
 
     def run_baselines(self) -> None:
@@ -135,7 +134,7 @@ def _hit(engine: Engine, length: int, run: int, seed: int = 0) -> float:
 
 
 def _miss(engine: Engine, length: int, run: int) -> float:
-    engine.call("clear_gpu_cache")  # The cache holds one long prompt, so let its save end.
+    time.sleep(length / 100_000)  # The cache holds one long prompt, so let the last one's save end.
     answer = engine.call("first_token", length, 1 + run)
     assert answer.cached_tokens == 0, answer
     return float(answer.milliseconds)

@@ -11,6 +11,7 @@ import torch
 
 from benchmarks import geometry
 from benchmarks.pools import our_pool
+from vllm_kvpool.config import ConnectorSettings
 from vllm_kvpool.device import open_device
 from vllm_kvpool.jobs import Span
 from vllm_kvpool.keys.token_database import default_chunk_size
@@ -66,8 +67,8 @@ def measure(folder: Path) -> dict[str, float]:
     with our_pool(folder / "transfer-pool"):
         began = time.perf_counter()
         device, counters = open_device(cache.device), Counters()
-        saver = Saver(chunks, device, counters, None)
-        loader = Loader(chunks, device, counters, None, map_segment=True)
+        saver = Saver(chunks, device, counters, ConnectorSettings())
+        loader = Loader(chunks, device, counters, ConnectorSettings())
         for mover in (saver, loader):
             mover.await_pinning()
         figures["Pinning the default pool, s"] = time.perf_counter() - began
@@ -83,7 +84,7 @@ def measure(folder: Path) -> dict[str, float]:
         mapped = psutil.Process().memory_maps()
         for title, name in (("Staging, MiB", "kvpool-staging"), ("Pool, MiB", "kvpool-segment")):
             figures[title] = sum(each.size for each in mapped if name in each.path) / 2**20
-        copier = Loader(chunks, device, counters, None)
+        copier = Loader(chunks, device, counters, ConnectorSettings(read_in_place=False))
         figures["Load by batch get over loopback TCP, GB/s"] = _rate(lambda run: load(copier, run))
         for mover in (saver, loader, copier):
             mover.lane.close()

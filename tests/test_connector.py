@@ -168,6 +168,18 @@ def hits_again(rig):
     return rig.run(tokens).computed == 8
 
 
+def test_the_segment_stays_pinned_until_its_server_is_gone(make_rig, pool_dir):
+    pools.serve()
+    rig = make_rig()
+    loader = rig.runner._loader
+    segment = loader._segment
+    loader.lane.submit(loader._link.close)
+    assert hits_again(rig) and loader._segment is segment
+    pools.stop_all(pool_dir)
+    pools.wait_until(lambda: loader._segment is None)
+    assert not pools.servers(pool_dir), "only the operator restarts the operator's pool"
+
+
 def test_an_engine_replaces_a_local_pool_that_was_killed(make_rig, pool_dir):
     rig = make_rig()
     assert hits_again(rig)

@@ -129,7 +129,7 @@ both_page_sizes = pytest.mark.parametrize("heads", [2, 64], ids=["small-pages", 
 @both_page_sizes
 @pytest.mark.parametrize("read_in_place", [True, False], ids=["in-place", "get"])
 def test_a_long_prompt_crosses_batches_and_slabs(make_rig, monkeypatch, heads, read_in_place):
-    monkeypatch.setattr("vllm_kvpool.worker.pinned_session._SLAB_BYTES", 1 << 20)
+    monkeypatch.setattr("vllm_kvpool.worker.pinned._SLAB_BYTES", 1 << 20)
     monkeypatch.setattr("vllm_kvpool.worker.chunk_format.STAGING_BYTES", heads << 16)
     make_rig(heads=heads).run(prompt(960))
     assert make_rig(heads=heads, read_in_place=read_in_place).run(prompt(960)).computed == 32

@@ -62,8 +62,8 @@ def test_a_new_process_gets_the_result_of_a_local_hit(
     pool_dir, options, route = request.getfixturevalue(pool)
     moved = shutil.copytree(model, tmp_path / "same-weights-elsewhere")
     transfer = transfer_config("kv_consumer", load_async=load_async, **options)
-    steps = [["generate", [3], 1], ["totals"], *GENERATE, ["totals"], ["describe"]]
-    _, _, *results, totals, engine = run_engine(moved, transfer, steps, pool_dir)
+    steps = [["totals"], *GENERATE, ["totals"], ["describe"]]
+    _, *results, totals, engine = run_engine(moved, transfer, steps, pool_dir)
     assert [result["cached"] for result in results] == list(HITS.values())
     assert (totals["loaded_tokens"], totals[route]) == (sum(HITS.values()), 2 + 3 + 4)
     for result, expected in zip(results, no_pool["local_hit"], strict=True):
@@ -85,12 +85,16 @@ def test_control_the_comparison_fails_on_wrong_kv(model, no_pool, this_host):
             assert_same(result, expected)
 
 
-@both_modes
-def test_corruption_and_new_weights_cost_only_a_recompute(model, tmp_path, no_pool, load_async):
+@pytest.mark.parametrize(
+    ("load_async", "update"), [(True, "reload_weights"), (False, "load_weights_as_a_trainer_does")]
+)
+def test_corruption_and_new_weights_cost_only_a_recompute(
+    model, tmp_path, no_pool, load_async, update
+):
     other_weights = str(save_llama(tmp_path / "other", seed=1))
     generate = GENERATE[0]
     steps = [generate, FORGET, ["corrupt_pool"], generate, FORGET, generate, ["totals"], FORGET]
-    steps += [["reload_weights", other_weights], generate, FORGET, generate]
+    steps += [[update, other_weights], generate, FORGET, generate]
     transfer = transfer_config(load_async=load_async, pool_size=pools.POOL_SIZE)
     results = [result for result in run_engine(model, transfer, steps) if result]
     _, corrupted, mended, totals, reloaded, reloaded_again = results

@@ -205,6 +205,18 @@ def test_a_failed_sync_load_poisons_neither_the_pool_nor_the_local_cache(make_ri
     assert make_rig().run(prompt(400)).computed == 400 - 384
 
 
+def test_a_failed_sync_load_spoils_no_request_that_shares_its_prefix(make_rig):
+    shared = prompt(4 * CHUNK)
+    make_rig().run(shared)
+    rig = make_rig(load_async=False)
+    damage_before_next_load(rig, lambda: remove(rig, rig.keys(shared), 0))
+    first, second = (rig.add(shared + [token] * 10, max_tokens=3) for token in (5, 6))
+    rig.step_until(lambda: rig.totals["failed_load_tokens"])
+    rig.scheduler.finish_requests(first.request.request_id, RequestStatus.FINISHED_ABORTED)
+    rig.finish()
+    assert len(second.tokens) == 3
+
+
 def test_corrupt_bytes_do_not_stay_in_the_cache(make_rig):
     make_rig().run(prompt(300))
     pools.fill_with_nans()
@@ -229,9 +241,12 @@ def test_unpinnable_memory_is_read_by_copying(make_rig, monkeypatch):
     producer.run(prompt(300))
     device = type(producer.runner._device)
     pin, staging = device.pin, chunk_format.STAGING_BYTES
-    monkeypatch.setattr(
-        device, "pin", lambda self, at, size: size == staging and pin(self, at, size)
-    )
+
+    def pin_only_staging(self, address, size):
+        # An empty range makes CUDA itself refuse, with all that follows from that.
+        return pin(self, address, size if size == staging else 0) and size == staging
+
+    monkeypatch.setattr(device, "pin", pin_only_staging)
     rig = make_rig()
     assert rig.run(prompt(300)).computed == 300 - 256
     assert (rig.totals["chunks_fetched"], rig.totals["chunks_read_in_place"]) == (4, 0)

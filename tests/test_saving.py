@@ -67,6 +67,29 @@ def test_shutdown_flushes_saves_without_another_step(make_rig, hold):
     assert all(stored(rig, prompt(300)))
 
 
+def test_a_save_that_outlasts_shutdown_stores_nothing(make_rig, hold, monkeypatch):
+    monkeypatch.setattr("vllm_kvpool.background._FLUSH_SECONDS", 0.1)
+    rig = make_rig()
+    with hold(rig.runner._saver):
+        rig.step_until(rig.add(prompt(300)).request.is_finished)
+        rig.close()
+    pools.wait_until(lambda: rig.totals["dropped_save_tokens"])
+    assert not any(stored(rig, prompt(300)))
+
+
+def test_the_local_cache_can_be_reset_during_a_save(make_rig, hold):
+    rig = make_rig()
+    with hold(rig.runner._saver):
+        rig.step_until(rig.add(prompt(300)).request.is_finished)
+        assert rig.scheduler.reset_prefix_cache()
+        assert rig.held_blocks == 256 // BLOCK
+        again = rig.add(prompt(300))
+        rig.step_until(again.request.is_finished)
+        assert again.computed == 300
+    rig.finish()
+    assert make_rig().run(prompt(300)).computed == 300 - 256
+
+
 def test_a_bug_in_the_save_gives_its_blocks_back(make_rig):
     rig = make_rig()
     rig.runner._saver._copy_out = lambda *_: 1 / 0

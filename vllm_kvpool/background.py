@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from vllm_kvpool.errors import PoolError
 from vllm_kvpool.log import logger
 
 T = TypeVar("T")
@@ -25,6 +26,7 @@ class Lane:
     def __init__(self, name: str, upkeep: Callable[[], object], cleanup: Callable[[], object]):
         self._upkeep = upkeep
         self._cleanup = cleanup
+        self._is_closed = False
         self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
         self._tasks = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
@@ -39,11 +41,18 @@ class Lane:
         return future
 
     def drain(self) -> None:
-        self.submit(lambda: None).result()
+        if not self._is_closed:
+            self.submit(lambda: None).result()
+
+    def check_open(self) -> None:
+        """For tasks that outlast `close`, after which the KV cache may be gone."""
+        if self._is_closed:
+            raise PoolError("the engine has shut down")
 
     def _flush_and_stop(self) -> None:
         self._tasks.put(None)
         self._thread.join(_FLUSH_SECONDS)
+        self._is_closed = True
 
     def _run(self) -> None:
         wants_upkeep = True

@@ -58,11 +58,8 @@ def main() -> NoReturn:
     options = vars(_parser().parse_args())
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     on_ready = _detach() if options.pop("detach", False) else lambda: None
-    status = 0
     try:
         serve(ServerSettings.parse(options), on_ready)
     except (SetupError, PoolError) as error:
         print(f"kvpool: {error}", file=sys.stderr)
-        status = EXIT_BAD_SETUP if isinstance(error, SetupError) else 1
-    # Mooncake's exit handlers would spend seconds calling a master that is gone.
-    os._exit(status)
+        os._exit(EXIT_BAD_SETUP if isinstance(error, SetupError) else 1)  # As `serve` does.

@@ -4,6 +4,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ from vllm.v1.request import Request
 
 # 0.36 describes a group by its manager and 0.32 by its spec. The scheduler changed with it.
 _HAS_GROUP_MANAGERS = hasattr(KVCacheConfig, "stage_groups")
-_WEIGHT_CHANGING_CALLS = ("reload_weights", "start_weight_update", "reset_weights")
 _weight_listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
 
 
@@ -52,7 +52,7 @@ def recovers_from_sync_load_failure(config: VllmConfig) -> bool:
 
 def configured_at_ns(config: VllmConfig) -> int:
     """A moment before the weights were read."""
-    return int(config.instance_id)
+    return int(config.instance_id.split("_")[0])  # Ray adds the data-parallel rank.
 
 
 def checkpoint_files(config: VllmConfig) -> list[Path]:
@@ -65,23 +65,46 @@ def checkpoint_files(config: VllmConfig) -> list[Path]:
     return sorted(map(Path, files))
 
 
-def before_weights_change(listener: Callable[[], None]) -> None:
-    """Call a bound method before vLLM replaces weights, of which it tells no connector."""
+def before_weights_change(config: VllmConfig, listener: Callable[[], None]) -> None:
+    """Call a bound method before anything that can alter weights; vLLM tells no connector."""
     worker_module = sys.modules.get("vllm.v1.worker.gpu_worker")  # The CPU worker's base too.
     if worker_module is None:
         return
-    if not _weight_listeners:
-        for name in _WEIGHT_CHANGING_CALLS:
-            setattr(worker_module.Worker, name, _announced(getattr(worker_module.Worker, name)))
+    from vllm.model_executor.model_loader import get_model_cls
+
+    for name in ("reload_weights", "start_weight_update", "reset_weights", "apply_model"):
+        _announce(worker_module.Worker, name)
+    _announce(worker_module.Worker, "sleep", when=lambda _, level=1: level > 1)
+    # What trainers call from their worker extensions.
+    _announce(get_model_cls(config.model_config), "load_weights")
     _weight_listeners.append(weakref.WeakMethod(listener))
 
 
-def _announced(method: Callable[..., Any]) -> Callable[..., Any]:
+def _announce(owner: type, name: str, when: Callable[..., bool] | None = None) -> None:
+    method = getattr(owner, name, None)
+    if method is None or hasattr(method, "announces_new_weights"):
+        return
+
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        for reference in _weight_listeners:
-            if (listener := reference()) is not None:
-                listener()
+        if when is None or when(*args, **kwargs):
+            for reference in _weight_listeners:
+                if (listener := reference()) is not None:
+                    listener()
         return method(*args, **kwargs)
 
-    return wrapper
+    wrapper.__dict__["announces_new_weights"] = True
+    setattr(owner, name, wrapper)
+
+
+def around_prefix_cache_reset(
+    pool: Any, context: Callable[[], AbstractContextManager[None]]
+) -> None:
+    """vLLM calls a connector only after it has tried the reset."""
+    reset = pool.reset_prefix_cache
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return reset(*args, **kwargs)
+
+    pool.reset_prefix_cache = wrapper

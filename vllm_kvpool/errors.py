@@ -1,4 +1,4 @@
-"""The two ways things go wrong."""
+"""What can go wrong, by who can mend it."""
 
 
 class SetupError(ValueError):
@@ -7,3 +7,7 @@ class SetupError(ValueError):
 
 class PoolError(RuntimeError):
     """The pool cannot serve just now. It costs a recompute, never a request."""
+
+
+class ServerGoneError(PoolError):
+    """No server is there at all, as opposed to one that is slow."""

@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 from pathlib import Path
 
 from vllm import LLM, SamplingParams
@@ -24,9 +23,8 @@ def generate(llm, tokens, max_tokens):
 
 
 def forget_local_cache(llm):
-    while not llm.reset_prefix_cache():
-        time.sleep(0.05)
-        generate(llm, [3], 1)  # An in-process engine hears of finished saves only when it steps.
+    assert llm.reset_prefix_cache()
+    totals(llm)  # Waits for the saves.
 
 
 def totals(llm):
@@ -54,6 +52,16 @@ def swap_layers_on_load(llm):
 
 def reload_weights(llm, path):
     llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
+
+
+def load_weights_as_a_trainer_does(llm, path):
+    from safetensors.torch import load_file
+
+    weights = load_file(Path(path, "model.safetensors"))
+    changed = [
+        (name, weight) for name, weight in weights.items() if "norm" in name or "embed" in name
+    ]
+    llm.collective_rpc(lambda worker: worker.get_model().load_weights(changed))
 
 
 def describe(llm):

@@ -22,7 +22,7 @@ if HAS_GPU:
     _ARGUMENTS |= {"dtype": "bfloat16", "gpu_memory_utilization": 0.2}
     _ENVIRONMENT = {}
 else:
-    _ARGUMENTS |= {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 64 << 20}
+    _ARGUMENTS |= {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 128 << 20}
     _ENVIRONMENT = {"TORCH_COMPILE_DISABLE": "1"}
 
 

@@ -7,12 +7,13 @@ import struct
 import subprocess
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 
 import psutil
 
 from vllm_kvpool.pool.client import Session
 from vllm_kvpool.pool.directory import ServerFiles
+from vllm_kvpool.pool.memory import Mapping
 from vllm_kvpool.pool.network import free_ports
 
 KVPOOL = [sys.executable, "-m", "vllm_kvpool"]
@@ -33,8 +34,12 @@ def serve_cluster(directory):
     return address
 
 
+@contextmanager
 def connect(master=None, staging_bytes=0):
-    return closing(Session(ServerFiles(master), staging_bytes, map_segment=True))
+    with closing(Session(ServerFiles(master), staging_bytes)) as session:
+        session.segment = Mapping(session.segment_file)
+        with closing(session.segment):
+            yield session
 
 
 def servers(directory):

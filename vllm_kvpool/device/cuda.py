@@ -74,6 +74,7 @@ class CudaStream:
 
     def start(self, table: Words, model_is_idle: bool = False) -> Callable[[], Words]:
         stream, *tables = next(self._turns)
+        torch.cuda.set_device(stream.device)  # A new thread would open a context on GPU 0.
         on_host, on_device = (each[: len(table)] for each in tables)
         rows: Words = on_host.numpy()
         rows[:] = table

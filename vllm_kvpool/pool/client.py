@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
-from vllm_kvpool.errors import PoolError, SetupError
+from vllm_kvpool.errors import PoolError, ServerGoneError, SetupError
 from vllm_kvpool.log import logger
 from vllm_kvpool.pool import wire
 from vllm_kvpool.pool.directory import ServerFiles
@@ -26,33 +26,35 @@ class Session:
     a later one's buffer. Gets and puts use consecutive slots of `size` bytes from its start.
     """
 
-    def __init__(self, files: ServerFiles, staging_bytes: int = 0, map_segment: bool = False):
+    def __init__(self, files: ServerFiles, staging_bytes: int = 0) -> None:
         self.staging_address = 0
-        self.segment: Mapping | None = None
         with ExitStack() as self._resources:
             try:
-                self._open(files, staging_bytes, map_segment)
+                self._open(files, staging_bytes)
+            except (ConnectionRefusedError, FileNotFoundError) as error:
+                raise ServerGoneError(f"no pool server runs at {files.socket}") from error
             except OSError as error:
                 raise PoolError(f"no pool server answers at {files.socket}: {error}") from error
             self._resources = self._resources.pop_all()
 
-    def _open(self, files: ServerFiles, staging_bytes: int, map_segment: bool) -> None:
+    def _open(self, files: ServerFiles, staging_bytes: int) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
         self._wire = wire.Wire(self._socket)
         self._resources.callback(self._wire.close)
         self._socket.settimeout(QUERY_SECONDS)
         with files.socket_address() as address:
             self._socket.connect(address)
-        with ExitStack() as open_files:
-            staging_file = None
-            if staging_bytes:
-                staging_file = create_memory_file("kvpool-staging", staging_bytes)
-                open_files.callback(os.close, staging_file)
-                self.staging_address = self._map(staging_file).address
-            self._wire.send_file(staging_file)
-            if (segment_file := self._wire.receive_file()) is not None:
-                open_files.callback(os.close, segment_file)
-                self.segment = self._map(segment_file) if map_segment else None
+        staging_file = None
+        if staging_bytes:
+            staging_file = create_memory_file("kvpool-staging", staging_bytes)
+            self._resources.callback(os.close, staging_file)
+            staging = Mapping(staging_file)
+            self._resources.callback(staging.close)
+            self.staging_address = staging.address
+        self._wire.send_file(staging_file)
+        self.segment_file = self._wire.receive_file()
+        if self.segment_file is not None:
+            self._resources.callback(os.close, self.segment_file)
         greeting = self._wire.receive()
         if greeting["version"] != wire.VERSION:
             raise SetupError(
@@ -60,11 +62,6 @@ class Session:
                 "vllm_kvpool; stop it, or set another KVPOOL_DIR"
             )
         self.greeting = wire.Greeting(**greeting)
-
-    def _map(self, file: int) -> Mapping:
-        mapping = Mapping(file)
-        self._resources.callback(mapping.close)
-        return mapping
 
     def _call(self, seconds: float, operation: str, *arguments: object) -> Any:
         self._socket.settimeout(seconds)

@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NoReturn
 
 from filelock import FileLock, Timeout
 
@@ -33,8 +34,8 @@ _HANDOVER_SECONDS = 3
 _MAX_LOG_BYTES = 8 << 20
 
 
-def serve(settings: ServerSettings, on_ready: Callable[[], object]) -> None:
-    """Run until a signal or the idle time-out."""
+def serve(settings: ServerSettings, on_ready: Callable[[], object]) -> NoReturn:
+    """Run until a signal or the idle time-out, and end the process."""
     os.umask(0o077)
     files = ServerFiles(settings.listen or settings.master_server_address)
     os.chdir("/")
@@ -68,6 +69,8 @@ def serve(settings: ServerSettings, on_ready: Callable[[], object]) -> None:
                 master.restart_if_dead()
             _trim(files.log)
         logger.info("Stopping.")
+    # Mooncake's destructors would spend seconds calling a master that is gone.
+    os._exit(0)
 
 
 def _trim(log: Path) -> None:
@@ -135,7 +138,7 @@ class _Engines:
             conversation.send(dataclasses.asdict(self._greeting))
             while True:
                 operation, *arguments = conversation.receive()
-                settled = False
+                settled = operation not in ("get", "put")
                 result = operations[operation](*arguments)
                 settled = True
                 conversation.send({"result": result})

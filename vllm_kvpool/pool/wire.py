@@ -6,6 +6,7 @@ line `{"result": ...}`, or `{"error": ...}`, which ends the conversation.
 """
 
 import json
+import os
 import socket
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +39,8 @@ class Wire:
     def receive_file(self) -> int | None:
         """Only valid before the first `receive`, which reads ahead."""
         _, files, _, _ = socket.recv_fds(self._socket, 1, 1)
+        for file in files:
+            os.set_inheritable(file, False)  # Or a child would keep a dead pool's memory.
         return files[0] if files else None
 
     def send(self, message: object) -> None:

@@ -2,7 +2,11 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
+
+from vllm_kvpool import compat
 
 if TYPE_CHECKING:
     from vllm.v1.core.block_pool import BlockPool
@@ -14,6 +18,7 @@ class BlockPins:
         self._job_ids = itertools.count()
         self._jobs: dict[int, list[int]] = {}
         self._pins: Counter[int] = Counter()
+        compat.around_prefix_cache_reset(pool, self._lifted)
 
     def __bool__(self) -> bool:
         return bool(self._jobs)
@@ -27,11 +32,27 @@ class BlockPins:
         job_id = next(self._job_ids)
         self._jobs[job_id] = block_ids
         self._pins.update(block_ids)
-        self._pool.touch([self._pool.blocks[block_id] for block_id in block_ids])
+        self._hold(block_ids)
         return job_id
 
     def release(self, job_id: int) -> None:
         block_ids = self._jobs.pop(job_id)
         self._pins -= Counter(block_ids)
+        self._let_go(block_ids)
+
+    def _hold(self, block_ids: list[int]) -> None:
+        self._pool.touch([self._pool.blocks[block_id] for block_id in block_ids])
+
+    def _let_go(self, block_ids: list[int]) -> None:
         # Tail first, so that vLLM evicts a prefix from its end.
         self._pool.free_blocks(self._pool.blocks[block_id] for block_id in reversed(block_ids))
+
+    @contextmanager
+    def _lifted(self) -> Iterator[None]:
+        """vLLM refuses a reset while any block is held, but a reset only forgets hashes."""
+        block_ids = list(self._pins.elements())
+        self._let_go(block_ids)
+        try:
+            yield
+        finally:
+            self._hold(block_ids)

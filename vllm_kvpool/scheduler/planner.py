@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 class _Progress:
     request: "Request"
     may_load: bool
-    may_save: bool
     lookup: Lookup | None = None
     local_tokens: int = 0
     saved_until: int = 0
@@ -62,7 +61,7 @@ class Planner:
 
     def _progress(self, request: "Request") -> _Progress:
         if request.request_id not in self._requests:
-            self._requests[request.request_id] = _Progress(request, self._loads, self._saves)
+            self._requests[request.request_id] = _Progress(request, self._loads)
         return self._requests[request.request_id]
 
     def match(self, request: "Request", local_tokens: int) -> int | None:
@@ -70,6 +69,12 @@ class Planner:
         if not self._has_heard_from_worker:
             return None  # The next step, empty or not, brings the engine's identity.
         database, progress = self._database, self._progress(request)
+        if (
+            database is not None
+            and self._loads_in_step
+            and self._is_arriving(request, local_tokens)
+        ):
+            return None  # Were that load to fail, 0.32 would rewind only the request that made it.
         if database is None or not progress.may_load or not compat.may_read_pool(request):
             return 0
         # The last token is always computed, for its logits.
@@ -82,6 +87,16 @@ class Planner:
             progress.lookup = self._lookups.begin(database, local_tokens, end, hashes)
         stored_until = self._lookups.result(progress.lookup)
         return None if stored_until is None else max(0, min(stored_until, end) - local_tokens)
+
+    def _is_arriving(self, request: "Request", local_tokens: int) -> bool:
+        """Whether the local hit has blocks that this very step is to load."""
+        assert self._database is not None
+        for span in self._new_loads:
+            block = span.start // self._database.block_size
+            loading = self._requests[span.request_id].request.block_hashes[block]
+            if span.start < local_tokens and request.block_hashes[block] == loading:
+                return True
+        return False
 
     def admit(self, request: "Request", blocks: "KVCacheBlocks", tokens_to_load: int) -> None:
         progress = self._progress(request)
@@ -118,14 +133,14 @@ class Planner:
 
         That includes a local hit, without which the rest would be of no use to other engines.
         """
-        if self._database is None:
+        if self._database is None or not self._saves:
             return None
         chunk_size, block_size = self._database.chunk_size, self._database.block_size
         spans: list[Span] = []
         block_ids: list[int] = []
         for request_id, tokens in step.num_scheduled_tokens.items():
             progress = self._requests.get(request_id)
-            if progress is None or not progress.may_save:
+            if progress is None:
                 continue
             request = progress.request
             end = min(request.num_computed_tokens + tokens, request.num_prompt_tokens)
@@ -149,13 +164,13 @@ class Planner:
             self._pins.release(job_id)
         if report.bad_steps > self._bad_steps_seen:
             self._bad_steps_seen = report.bad_steps
-            self._repair_bad_step(invalid_blocks, report.failed_requests)
+            self._repair_bad_step(invalid_blocks)
         for request_id in report.failed_requests:
             if progress := self._requests.get(request_id):
                 # Offered the same hit again, it would fail for ever; its save mends the pool.
                 progress.may_load, progress.saved_until = False, 0
 
-    def _repair_bad_step(self, invalid_blocks: set[int], failed_requests: list[str]) -> None:
+    def _repair_bad_step(self, invalid_blocks: set[int]) -> None:
         """Undo the effects of a forward pass that read blocks which never arrived.
 
         Those blocks, and all computed from them, are in vLLM's prefix cache already. It evicts
@@ -168,8 +183,6 @@ class Planner:
                     self._pool.evict_blocks(set(table[first:]))
                 if progress := self._requests.get(request_id):
                     progress.saved_until = 0  # The worker dropped every save of these steps.
-                    # 0.32 trusts the failed request to rewrite shared blocks before others run.
-                    progress.may_save &= first is None or request_id in failed_requests
 
     def forget(self, request: "Request") -> None:
         if progress := self._requests.pop(request.request_id, None):

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vllm_kvpool.device import Words
-from vllm_kvpool.errors import PoolError
+from vllm_kvpool.errors import PoolError, ServerGoneError
 from vllm_kvpool.jobs import Span
 from vllm_kvpool.log import logger
 from vllm_kvpool.pool import wire
 from vllm_kvpool.worker.mover import Mover
-from vllm_kvpool.worker.pinned_session import PinnedSession
+from vllm_kvpool.worker.pinned import PinnedSegment, PinnedSession
 
 
 class _Batch(NamedTuple):
@@ -30,6 +30,36 @@ class Loader(Mover):
     purpose = "loads"
     model_is_idle = True
     """Set by the model's thread at each step, and read before each batch."""
+    _segment: PinnedSegment | None = None
+
+    def _open_session(self) -> PinnedSession:
+        try:
+            session = super()._open_session()
+        except ServerGoneError:
+            self._drop_segment()
+            raise
+        file = session.segment_file if self._settings.read_in_place else None
+        if file is None or self._segment is None or not self._segment.maps(file):
+            self._drop_segment()
+            with suppress(OSError):  # If it cannot be mapped, its chunks are simply elsewhere.
+                if file is not None:
+                    self._segment = PinnedSegment(
+                        file, session.greeting.segment_parts, self._device
+                    )
+        return session
+
+    def _drop_segment(self) -> None:
+        segment, self._segment = self._segment, None
+        if segment is not None:
+            segment.close()
+
+    def _upkeep(self) -> bool:
+        super()._upkeep()
+        return self._segment is not None and self._segment.pin_next_slab()
+
+    def _cleanup(self) -> None:
+        super()._cleanup()
+        self._drop_segment()
 
     def submit(self, spans: Sequence[Span], after: object) -> Future[list[int] | None]:
         """Load the spans together. The result is the token up to which each one is good."""
@@ -63,6 +93,7 @@ class Loader(Mover):
         def start(batch: _Batch) -> Callable[[], None]:
             batch_keys = [keys[chunk] for chunk in batch.chunks]
             table = self._format.plan_load(batch_keys, batch.objects, pages[batch.chunks])
+            self.lane.check_open()
             page_sums = self._stream.start(table, self.model_is_idle)
 
             def finish() -> None:
@@ -92,7 +123,9 @@ class Loader(Mover):
         size, limit = self._format.object_bytes, self._format.batch_chunks
         for first in range(0, len(keys), limit):
             offsets = session.locate(keys[first : first + limit], size)
-            objects = session.addresses_in_place(offsets, size)
+            objects = np.zeros(len(offsets), np.uint64)
+            if self._segment is not None:
+                objects = self._segment.addresses(offsets, size)
             is_stored = np.not_equal(offsets, wire.MISSING)
             elsewhere += (first + np.flatnonzero(is_stored & (objects == 0))).tolist()
             if len(here := np.flatnonzero(objects)):

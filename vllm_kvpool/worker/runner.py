@@ -2,13 +2,14 @@
 
 import os
 from concurrent.futures import Future
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.config import VllmConfig
 
 from vllm_kvpool import compat
-from vllm_kvpool.config import ConnectorSettings
+from vllm_kvpool.config import MIN_POOL_BYTES, ConnectorSettings
 from vllm_kvpool.device import open_device
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.jobs import Span, StepPlan, WorkerReport
@@ -58,10 +59,10 @@ class Runner:
         names = {kv_caches[name].data_ptr(): name for name in group.layer_names}.values()
         self._layers = {name: kv_caches[name] for name in names}
         layout = PageLayout.from_tensors(self._layers, self._cache.num_blocks, block_size)
-        gpu = next(iter(self._layers.values())).device
+        device = next(iter(self._layers.values())).device
         storage = {
             "format": chunk_format.VERSION,
-            "device": gpu.type,
+            "device": device.type,
             "pages": list(zip(names, layout.byte_orders, strict=True)),
         }
         identity = engine_identity(self._config, storage, private_directory() / "digests")
@@ -71,14 +72,25 @@ class Runner:
         )
         self._database = database if identity else None
         self._format = chunk_format.ChunkFormat(layout, chunk_size)
-        self._device = open_device(gpu)
-        compat.before_weights_change(self._stop_sharing)
+        self._device = open_device(device)
+        compat.before_weights_change(self._config, self._stop_sharing)
         self._greet_pool()
+        if device.type == "cpu":
+            self.start()
 
     def _greet_pool(self) -> None:
         """Meet the pool now, so that a broken installation stops start-up with its reason."""
         try:
-            join_or_start(self._settings).close()
+            with closing(join_or_start(self._settings)) as session:
+                size = 0 if session.segment_file is None else os.fstat(session.segment_file).st_size
+            logger.info("KV pool: this host holds %.2f GiB.", size / 2**30)
+            if (wanted := self._settings.pool_size) is not None and abs(
+                wanted - size
+            ) > MIN_POOL_BYTES:
+                logger.warning(
+                    "KV pool: pool_size is ignored, as the server (pid %d) was already running.",
+                    session.greeting.pid,
+                )
         except PoolError as error:
             logger.warning("KV pool: serving without the pool until it answers (%s).", error)
         if self._database is not None:
@@ -92,11 +104,11 @@ class Runner:
         """Start the threads. Not before vLLM has captured its graphs, which pinning would break."""
         if self._movers:
             return
-        role, settings = self._config.kv_transfer_config, self._settings
+        role = self._config.kv_transfer_config
         assert role is not None
-        shared = (self._format, self._device, self._counters, settings.master_server_address)
+        shared = (self._format, self._device, self._counters, self._settings)
         if role.is_kv_consumer:
-            self._loader = Loader(*shared, map_segment=settings.read_in_place)
+            self._loader = Loader(*shared)
             self._movers.append(self._loader)
         if role.is_kv_producer:
             self._saver = Saver(*shared)

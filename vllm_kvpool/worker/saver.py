@@ -7,7 +7,7 @@ from contextlib import suppress
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.jobs import Span
 from vllm_kvpool.worker.mover import Mover
-from vllm_kvpool.worker.pinned_session import PinnedSession
+from vllm_kvpool.worker.pinned import PinnedSession
 
 
 class Saver(Mover):
@@ -43,7 +43,9 @@ class Saver(Mover):
             batch = keys[first : first + chunk_format.batch_chunks]
             slots = chunk_format.slots(session.staging_address, len(batch))
             table = chunk_format.plan_save(batch, slots, pages[[unsaved[key] for key in batch]])
+            self.lane.check_open()
             chunk_format.seal(slots, self._stream.start(table)())
+            self.lane.check_open()  # Had the cache been freed meanwhile, that sealed garbage.
             landed = session.put(batch, chunk_format.object_bytes)
             self._counters.add(saved_tokens=sum(landed) * chunk_format.chunk_size)
             for key, has_landed in zip(batch, landed, strict=True):
