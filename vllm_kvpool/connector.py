@@ -19,7 +19,7 @@ from vllm_kvpool.jobs import StepPlan, WorkerReport
 from vllm_kvpool.log import logger
 from vllm_kvpool.metrics import Counters, PoolStats
 from vllm_kvpool.scheduler.planner import Planner
-from vllm_kvpool.support import refuse_unsupported
+from vllm_kvpool.support import refuse_unsupported, warn_about_environment
 from vllm_kvpool.worker.runner import Runner
 
 if TYPE_CHECKING:
@@ -60,6 +60,7 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
             # The scheduler reads this after it has built its connector.
             transfer.kv_load_failure_policy = "recompute"
             logger.info("KV pool: set kv_load_failure_policy=recompute, so no request fails.")
+        warn_about_environment()
         self._planner = Planner(vllm_config, settings, self.counters)
 
     @classmethod

@@ -9,6 +9,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_kvpool import compat
 from vllm_kvpool.errors import SetupError
+from vllm_kvpool.log import logger
 
 _IDENTIFIABLE_LOAD_FORMATS = frozenset(
     {"auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt", "dummy"}
@@ -18,6 +19,13 @@ _IDENTIFIABLE_LOAD_FORMATS = frozenset(
 def refuse_unsupported(config: VllmConfig, cache: KVCacheConfig) -> None:
     if reasons := [*_engine_reasons(config), *_model_reasons(config), *_cache_reasons(cache)]:
         raise SetupError("KVPoolConnector does not support " + "; ".join(reasons))
+
+
+def warn_about_environment() -> None:
+    if "PYTHONHASHSEED" in os.environ:
+        logger.warning("KV pool: only engines with this PYTHONHASHSEED share these chunks.")
+    if "MOONCAKE_CONFIG_PATH" in os.environ:
+        logger.warning("KV pool: MOONCAKE_CONFIG_PATH is not read; use master_server_address.")
 
 
 def _engine_reasons(config: VllmConfig) -> Iterator[str]:

@@ -1,12 +1,13 @@
 """Joining this host's pool server, and starting one when there is none."""
 
+import os
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from filelock import FileLock
 
-from vllm_kvpool.config import PoolSettings
+from vllm_kvpool.config import MIN_POOL_BYTES, PoolSettings
 from vllm_kvpool.errors import PoolError, SetupError
 from vllm_kvpool.log import logger
 from vllm_kvpool.pool.client import Session
@@ -32,6 +33,20 @@ def join_or_start(settings: PoolSettings) -> Session:
     session = Session(files)
     logger.info("KV pool: started a server (pid %d, log %s).", session.greeting.pid, files.log)
     return session
+
+
+def meet_pool(settings: PoolSettings) -> None:
+    """For start-up: a broken installation stops it, but a pool that is down does not."""
+    try:
+        session = join_or_start(settings)
+    except PoolError as error:
+        logger.warning("KV pool: serving without the pool until it answers (%s).", error)
+        return
+    with closing(session):
+        size = 0 if session.segment_file is None else os.fstat(session.segment_file).st_size
+    logger.info("KV pool: this host holds %.2f GiB (pid %d).", size / 2**30, session.greeting.pid)
+    if settings.pool_size is not None and abs(settings.pool_size - size) > MIN_POOL_BYTES:
+        logger.warning("KV pool: pool_size is ignored, since the server was already running.")
 
 
 def _start_server(settings: PoolSettings, files: ServerFiles) -> None:

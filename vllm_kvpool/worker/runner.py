@@ -1,24 +1,21 @@
 """Carries out each step's plan and reports on it. Runs on the model's thread alone."""
 
-import os
 from concurrent.futures import Future
-from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.config import VllmConfig
 
 from vllm_kvpool import compat
-from vllm_kvpool.config import MIN_POOL_BYTES, ConnectorSettings
+from vllm_kvpool.config import ConnectorSettings
 from vllm_kvpool.device import open_device
-from vllm_kvpool.errors import PoolError
 from vllm_kvpool.jobs import Span, StepPlan, WorkerReport
 from vllm_kvpool.keys.identity import engine_identity
 from vllm_kvpool.keys.token_database import ChunkedTokenDatabase, default_chunk_size
 from vllm_kvpool.log import logger
 from vllm_kvpool.metrics import Counters
 from vllm_kvpool.pool.directory import private_directory
-from vllm_kvpool.pool.launch import join_or_start
+from vllm_kvpool.pool.launch import meet_pool
 from vllm_kvpool.worker import chunk_format
 from vllm_kvpool.worker.layout import PageLayout
 from vllm_kvpool.worker.loader import Loader
@@ -57,7 +54,7 @@ class Runner:
         block_size, settings = compat.block_size(group), self._settings
         # Layers that share KV are the same view under another name.
         names = {kv_caches[name].data_ptr(): name for name in group.layer_names}.values()
-        self._layers = {name: kv_caches[name] for name in names}
+        self._layers = {name: kv_caches[name] for name in names}  # Keeps their memory alive.
         layout = PageLayout.from_tensors(self._layers, self._cache.num_blocks, block_size)
         device = next(iter(self._layers.values())).device
         storage = {
@@ -74,31 +71,11 @@ class Runner:
         self._format = chunk_format.ChunkFormat(layout, chunk_size)
         self._device = open_device(device)
         compat.before_weights_change(self._config, self._stop_sharing)
-        self._greet_pool()
+        meet_pool(settings)
+        if identity:
+            logger.info("KV pool: chunks are named %s*", database.namespace)
         if device.type == "cpu":
             self.start()
-
-    def _greet_pool(self) -> None:
-        """Meet the pool now, so that a broken installation stops start-up with its reason."""
-        try:
-            with closing(join_or_start(self._settings)) as session:
-                size = 0 if session.segment_file is None else os.fstat(session.segment_file).st_size
-            logger.info("KV pool: this host holds %.2f GiB.", size / 2**30)
-            if (wanted := self._settings.pool_size) is not None and abs(
-                wanted - size
-            ) > MIN_POOL_BYTES:
-                logger.warning(
-                    "KV pool: pool_size is ignored, as the server (pid %d) was already running.",
-                    session.greeting.pid,
-                )
-        except PoolError as error:
-            logger.warning("KV pool: serving without the pool until it answers (%s).", error)
-        if self._database is not None:
-            logger.info("KV pool: chunks are named %s*", self._database.namespace)
-        if "PYTHONHASHSEED" in os.environ:
-            logger.warning("KV pool: only engines with this PYTHONHASHSEED share these chunks.")
-        if "MOONCAKE_CONFIG_PATH" in os.environ:
-            logger.warning("KV pool: MOONCAKE_CONFIG_PATH is not read; use master_server_address.")
 
     def start(self) -> None:
         """Start the threads. Not before vLLM has captured its graphs, which pinning would break."""
