@@ -3,8 +3,10 @@
 import pickle
 import signal
 import time
+from types import SimpleNamespace
 
 import pytest
+import torch
 from vllm.config import KVTransferConfig, set_current_vllm_config
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory, KVConnectorRole
 
@@ -194,3 +196,27 @@ def test_an_engine_serves_without_its_cluster_and_joins_it_later(make_rig, tmp_p
     pools.serve(f"--listen={address}", directory=tmp_path / "storage")
     pools.wait_until(lambda: hits_again(rig))
     assert rig.totals["chunks_fetched"] and not rig.totals["chunks_read_in_place"]
+
+
+@pytest.mark.parametrize(
+    ("act", "changes_weights"),
+    [
+        (lambda worker: worker.get_model().load_weights([]), True),
+        (lambda worker: worker.apply_model(id), True),
+        (lambda worker: worker.get_model(), False),
+    ],
+    ids=["load_weights", "apply_model", "get_model"],
+)
+def test_calls_that_can_change_weights_end_sharing(make_rig, act, changes_weights):
+    from vllm.v1.worker.gpu_worker import Worker
+
+    model = torch.nn.Module()
+    # On the instance, where vLLM 0.36 puts it before there is a connector.
+    model.load_weights = lambda weights: set()
+    worker = Worker.__new__(Worker)
+    worker.model_runner = SimpleNamespace(get_model=lambda: model)
+    make_rig().run(prompt(200))
+    rig = make_rig()
+    worker.get_kv_connector_handshake_metadata()  # As the engine does when it starts.
+    act(worker)
+    assert rig.run(prompt(200)).computed == (200 if changes_weights else 8)

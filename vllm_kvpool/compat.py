@@ -65,35 +65,40 @@ def checkpoint_files(config: VllmConfig) -> list[Path]:
     return sorted(map(Path, files))
 
 
-def before_weights_change(config: VllmConfig, listener: Callable[[], None]) -> None:
+def before_weights_change(listener: Callable[[], None]) -> None:
     """Call a bound method before anything that can alter weights; vLLM tells no connector."""
     worker_module = sys.modules.get("vllm.v1.worker.gpu_worker")  # The CPU worker's base too.
     if worker_module is None:
         return
-    from vllm.model_executor.model_loader import get_model_cls
-
-    for name in ("reload_weights", "start_weight_update", "reset_weights", "apply_model"):
-        _announce(worker_module.Worker, name)
-    _announce(worker_module.Worker, "sleep", when=lambda _, level=1: level > 1)
-    # What trainers call from their worker extensions.
-    _announce(get_model_cls(config.model_config), "load_weights")
+    if not _weight_listeners:
+        worker_class = worker_module.Worker
+        for name in ("reload_weights", "start_weight_update", "reset_weights", "apply_model"):
+            _precede(worker_class, name, _announce)
+        _precede(worker_class, "sleep", lambda _, level=1: _announce() if level > 1 else None)
+        # Trainers call the model's load_weights, which 0.36 has by now bound to the instance.
+        # The handshake at the end of start-up is our first sight of that instance.
+        _precede(
+            worker_class,
+            "get_kv_connector_handshake_metadata",
+            lambda worker: _precede(worker.get_model(), "load_weights", _announce),
+        )
     _weight_listeners.append(weakref.WeakMethod(listener))
 
 
-def _announce(owner: type, name: str, when: Callable[..., bool] | None = None) -> None:
-    method = getattr(owner, name, None)
-    if method is None or hasattr(method, "announces_new_weights"):
-        return
+def _announce(*_: object, **__: object) -> None:
+    for reference in _weight_listeners:
+        if (listener := reference()) is not None:
+            listener()
+
+
+def _precede(owner: object, name: str, hook: Callable[..., None]) -> None:
+    method = getattr(owner, name)
 
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if when is None or when(*args, **kwargs):
-            for reference in _weight_listeners:
-                if (listener := reference()) is not None:
-                    listener()
+        hook(*args, **kwargs)
         return method(*args, **kwargs)
 
-    wrapper.__dict__["announces_new_weights"] = True
     setattr(owner, name, wrapper)
 
 

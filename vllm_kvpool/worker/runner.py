@@ -70,7 +70,7 @@ class Runner:
         self._database = database if identity else None
         self._format = chunk_format.ChunkFormat(layout, chunk_size)
         self._device = open_device(device)
-        compat.before_weights_change(self._config, self._stop_sharing)
+        compat.before_weights_change(self._stop_sharing)
         meet_pool(settings)
         if identity:
             logger.info("KV pool: chunks are named %s*", database.namespace)
