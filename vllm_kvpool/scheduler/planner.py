@@ -69,13 +69,11 @@ class Planner:
         if not self._has_heard_from_worker:
             return None  # The next step, empty or not, brings the engine's identity.
         database, progress = self._database, self._progress(request)
-        if (
-            database is not None
-            and self._loads_in_step
-            and self._is_arriving(request, local_tokens)
-        ):
+        if database is None:
+            return 0
+        if self._loads_in_step and self._is_arriving(request, local_tokens, database.block_size):
             return None  # Were that load to fail, 0.32 would rewind only the request that made it.
-        if database is None or not progress.may_load or not compat.may_read_pool(request):
+        if not progress.may_load or not compat.may_read_pool(request):
             return 0
         # The last token is always computed, for its logits.
         end = (request.num_tokens - 1) // database.block_size * database.block_size
@@ -88,11 +86,10 @@ class Planner:
         stored_until = self._lookups.result(progress.lookup)
         return None if stored_until is None else max(0, min(stored_until, end) - local_tokens)
 
-    def _is_arriving(self, request: "Request", local_tokens: int) -> bool:
+    def _is_arriving(self, request: "Request", local_tokens: int, block_size: int) -> bool:
         """Whether the local hit has blocks that this very step is to load."""
-        assert self._database is not None
         for span in self._new_loads:
-            block = span.start // self._database.block_size
+            block = span.start // block_size
             loading = self._requests[span.request_id].request.block_hashes[block]
             if span.start < local_tokens and request.block_hashes[block] == loading:
                 return True

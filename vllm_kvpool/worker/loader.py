@@ -39,13 +39,11 @@ class Loader(Mover):
             self._drop_segment()
             raise
         file = session.segment_file if self._settings.read_in_place else None
-        if file is None or self._segment is None or not self._segment.maps(file):
+        if file is None or (self._segment is not None and not self._segment.maps(file)):
             self._drop_segment()
+        if file is not None and self._segment is None:
             with suppress(OSError):  # If it cannot be mapped, its chunks are simply elsewhere.
-                if file is not None:
-                    self._segment = PinnedSegment(
-                        file, session.greeting.segment_parts, self._device
-                    )
+                self._segment = PinnedSegment(file, session.greeting.segment_parts, self._device)
         return session
 
     def _drop_segment(self) -> None:
