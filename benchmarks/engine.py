@@ -20,16 +20,14 @@ class Answer(NamedTuple):
     cached_tokens: int
 
 
-class Probe:
-    """Mixed into vLLM's worker, to read our connector there."""
+def _read_totals(worker: object) -> dict[str, int]:
+    """Runs in vLLM's worker."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-    def kvpool_totals(self) -> dict[str, int]:
-        from vllm.distributed.kv_transfer import get_kv_transfer_group
-
-        connector: Any = get_kv_transfer_group()
-        for mover in connector._runner._movers:
-            mover.await_pinning()  # It queues behind any saves.
-        return dict(connector.counters.totals())
+    connector: Any = get_kv_transfer_group()
+    for mover in connector._runner._movers:
+        mover.await_pinning()  # It queues behind any saves.
+    return dict(connector.counters.totals())
 
 
 class _Commands:
@@ -47,7 +45,6 @@ class _Commands:
             kv_cache_memory_bytes=(max_tokens + 4096) * geometry.TOKEN_BYTES,
             gpu_memory_utilization=0.1,  # Only checked against free memory; the size is above.
             kv_transfer_config=KVTransferConfig(**transfer) if transfer else None,
-            worker_extension_cls="benchmarks.engine.Probe",
         )
 
     def first_token(self, length: int, seed: int) -> Answer:
@@ -67,14 +64,14 @@ class _Commands:
             time.sleep(0.05)
 
     def totals(self) -> Counter[str]:
-        return Counter(self._llm.collective_rpc("kvpool_totals")[0])
+        return Counter(self._llm.collective_rpc(_read_totals)[0])
 
     def close(self) -> None:
         self._llm.llm_engine.engine_core.shutdown()
 
 
 def _serve(pipe: Connection, log: Path, environment: dict[str, str], *arguments: Any) -> None:
-    os.environ.update(environment)
+    os.environ.update(environment, VLLM_ALLOW_INSECURE_SERIALIZATION="1")  # For _read_totals.
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

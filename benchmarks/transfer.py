@@ -75,7 +75,7 @@ def measure(folder: Path) -> dict[str, float]:
         figures["Save, GB/s"] = _rate(lambda run: saver.submit(spans[run], device.mark()).result())
 
         def load(loader: Loader, run: int) -> None:
-            assert loader.submit(spans[run], device.mark()).result() == [_TOKENS]
+            assert loader.submit(spans[run], device.mark()).result().good_until == [_TOKENS]
 
         figures["Load in place, GB/s"] = _rate(lambda run: load(loader, run))
         loader.model_is_idle = False

@@ -1,17 +1,9 @@
-import os
+import logging
 import threading
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-
-os.environ.update(
-    VLLM_NO_USAGE_STATS="1",
-    VLLM_HOST_IP="127.0.0.1",
-    GLOO_SOCKET_IFNAME="lo",
-    VLLM_CPU_OMP_THREADS_BIND="nobind",
-    OMP_NUM_THREADS="1",
-)
 
 from tests.support import pools
 from tests.support.checkpoints import HAS_GPU, save_llama
@@ -65,3 +57,12 @@ def hold():
             released.set()
 
     return hold
+
+
+@pytest.fixture
+def log(caplog):
+    """vLLM keeps its records from the root logger, where pytest listens."""
+    logger = logging.getLogger("vllm.kvpool")
+    logger.addHandler(caplog.handler)
+    yield caplog
+    logger.removeHandler(caplog.handler)

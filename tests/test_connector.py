@@ -1,23 +1,18 @@
 """The hooks' contracts with vLLM, and what is refused at start-up."""
 
 import pickle
-import signal
 import time
-from types import SimpleNamespace
 
 import pytest
-import torch
-from vllm.config import KVTransferConfig, set_current_vllm_config
+from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory, KVConnectorRole
 
 import vllm_kvpool
-from tests.support import pools
 from tests.support.checkpoints import prompt
 from tests.support.rig import BLOCK, IS_OLD_VLLM
 from vllm_kvpool.connector import KVPoolConnector
 from vllm_kvpool.errors import SetupError
-from vllm_kvpool.jobs import StepPlan, WorkerReport
-from vllm_kvpool.pool.network import free_ports
+from vllm_kvpool.jobs import WorkerReport
 
 
 def answer(rig, request, local_tokens=0):
@@ -62,7 +57,7 @@ def test_only_an_allocation_with_external_tokens_starts_a_load(make_rig):
     plan = pickle.loads(pickle.dumps(rig.scheduler.schedule().kv_connector_metadata))
     (span,) = plan.loads
     assert (span.start, span.end, span.keys) == (0, 3 * BLOCK, rig.keys(prompt(128)))
-    assert rig.scheduler.schedule().kv_connector_metadata == StepPlan()
+    assert rig.scheduler.schedule().kv_connector_metadata.loads == []
 
     worker = rig.worker
     worker.bind_connector_metadata(plan)
@@ -89,8 +84,8 @@ def test_request_finished_never_delays_a_free_and_keeps_no_state(make_rig):
 
 
 def test_reports_merge_in_order():
-    merged = WorkerReport("old", [1], ["a"], 0).aggregate(WorkerReport(None, [2], ["b"], 1))
-    assert merged == WorkerReport(None, [1, 2], ["a", "b"], 1)
+    merged = WorkerReport("old", [1], ["a"]).aggregate(WorkerReport("new", [2], ["b"]))
+    assert merged == WorkerReport("new", [1, 2], ["a", "b"])
 
 
 def test_stats_give_what_is_new(make_rig):
@@ -133,13 +128,12 @@ def test_refused_at_start_up(make_rig, options, reason):
         ("parallel_config", "pipeline_parallel_size", 2, "pipeline_parallel_size=2"),
         (None, "speculative_config", object(), "speculative decoding"),
         ("cache_config", "prefix_caching_hash_algo", "xxhash", "without PYTHONHASHSEED"),
-        ("kv_transfer_config", "kv_connector", "MultiConnector", "MultiConnector"),
     ],
 )
 def test_refused_where_the_rig_cannot_go(make_rig, monkeypatch, section, name, value, reason):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     rig = make_rig()
-    with set_current_vllm_config(rig.config), pytest.raises(SetupError, match=reason):
+    with pytest.raises(SetupError, match=reason):
         setattr(getattr(rig.config, section) if section else rig.config, name, value)
         KVPoolConnector(rig.config, KVConnectorRole.WORKER, rig.cache)
 
@@ -151,72 +145,32 @@ def test_sync_loads_are_kept_only_where_vllm_recovers_from_their_failure(make_ri
     assert connector.may_load_async(None) == IS_OLD_VLLM
 
 
-def test_a_paused_pool_delays_one_request_and_blocks_no_step(make_rig, pool_dir):
-    make_rig().run(prompt(200))
-    rig = make_rig(role="kv_consumer")
-    (server,) = pools.servers(pool_dir)
-    server.send_signal(signal.SIGSTOP)
-    try:
-        assert rig.connector.get_num_new_matched_tokens(rig.request(prompt(200)), 0)[0] is None
-        assert rig.run(prompt(200)).computed == 200
-    finally:
-        server.send_signal(signal.SIGCONT)
+def test_a_multi_connector_must_recompute(make_rig):
+    with pytest.raises(SetupError, match=r'needs "kv_load_failure_policy": "recompute"'):
+        make_rig(neighbour={}, failure_policy="fail")
 
 
-def hits_again(rig):
-    tokens = prompt(200, seed=time.monotonic_ns())
-    rig.run(tokens)
-    rig.forget_local_cache()
-    return rig.run(tokens).computed == 8
+def test_a_hash_seed_that_limits_sharing_is_named(make_rig, monkeypatch, log):
+    monkeypatch.setenv("PYTHONHASHSEED", "1")
+    make_rig()
+    assert "only engines with this PYTHONHASHSEED" in log.text
 
 
-def test_the_segment_stays_pinned_until_its_server_is_gone(make_rig, pool_dir):
-    pools.serve()
-    rig = make_rig()
-    loader = rig.runner._loader
-    segment = loader._segment
-    loader.lane.submit(loader._link.close)
-    assert hits_again(rig) and loader._segment is segment
-    pools.stop_all(pool_dir)
-    pools.wait_until(lambda: loader._segment is None)
-    assert not pools.servers(pool_dir), "only the operator restarts the operator's pool"
+HOSTILE_PARAMETERS = [
+    *("text", 7, 1e308, True, ["list"], {}, {"a": {"b": [None] * 100_000}}),
+    {"do_remote_prefill": True, "remote_block_ids": [[-1, 2**62]], "remote_host": "\0"},
+    {"do_remote_decode": "yes", "do_remote_prefill": [0]},
+    {"cache_salt": "theirs", "cache_prefix": "", "load_async": None},
+]
 
 
-def test_an_engine_replaces_a_local_pool_that_was_killed(make_rig, pool_dir):
-    rig = make_rig()
-    assert hits_again(rig)
-    pools.stop_all(pool_dir)
-    pools.wait_until(lambda: hits_again(rig))
-
-
-def test_an_engine_serves_without_its_cluster_and_joins_it_later(make_rig, tmp_path):
-    address = f"127.0.0.1:{free_ports(1)[0]}"
-    rig = make_rig(master_server_address=address, pool_size=0)
-    assert not hits_again(rig)
-    pools.serve(f"--listen={address}", directory=tmp_path / "storage")
-    pools.wait_until(lambda: hits_again(rig))
-    assert rig.totals["chunks_fetched"] and not rig.totals["chunks_read_in_place"]
-
-
-@pytest.mark.parametrize(
-    ("act", "changes_weights"),
-    [
-        (lambda worker: worker.get_model().load_weights([]), True),
-        (lambda worker: worker.apply_model(id), True),
-        (lambda worker: worker.get_model(), False),
-    ],
-    ids=["load_weights", "apply_model", "get_model"],
-)
-def test_calls_that_can_change_weights_end_sharing(make_rig, act, changes_weights):
-    from vllm.v1.worker.gpu_worker import Worker
-
-    model = torch.nn.Module()
-    # On the instance, where vLLM 0.36 puts it before there is a connector.
-    model.load_weights = lambda weights: set()
-    worker = Worker.__new__(Worker)
-    worker.model_runner = SimpleNamespace(get_model=lambda: model)
-    make_rig().run(prompt(200))
-    rig = make_rig()
-    worker.get_kv_connector_handshake_metadata()  # As the engine does when it starts.
-    act(worker)
-    assert rig.run(prompt(200)).computed == (200 if changes_weights else 8)
+@pytest.mark.parametrize("load_async", [True, False], ids=["async", "sync"])
+def test_kv_transfer_params_neither_stop_the_engine_nor_cross_a_salt(make_rig, load_async):
+    rig = make_rig(load_async=load_async)
+    rig.run(prompt(200), cache_salt="theirs")
+    keys = rig.keys(prompt(200), "theirs")
+    for index, parameters in enumerate([*HOSTILE_PARAMETERS, {"keys": keys}]):
+        options = {"cache_salt": str(index), "extra_args": {"kv_transfer_params": parameters}}
+        for computed in (200, 8):
+            assert rig.run(prompt(200), **options).computed == computed
+            rig.forget_local_cache()

@@ -4,11 +4,13 @@ import ctypes
 import hashlib
 import mmap
 import struct
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
+from tests.support import pools
 from tests.support.checkpoints import DEVICE, prompt
 from vllm_kvpool.device import open_device
 from vllm_kvpool.jobs import Span
@@ -67,7 +69,7 @@ class Copier:
     def _copy(self, plan, key, block_ids, start=0, model_is_idle=False):
         pages = self.format.pages([Span("", start, 2 * BLOCK, [key], block_ids)])
         stream = self.device.stream(pages.size)
-        stream.wait_for(self.device.mark())
+        pools.wait_until(partial(self.device.has_reached, self.device.mark()))
         return stream.start(plan([key], self.slots, pages), model_is_idle)()
 
     def save(self, key, block_ids):
@@ -158,7 +160,7 @@ def test_a_save_waits_for_a_kv_write_queued_behind_a_long_kernel(make_rig, waits
 
     rig._forward = late_forward
     if not waits:
-        rig.runner._saver._stream.wait_for = lambda marker: None
+        rig.runner._device.has_reached = lambda marker: True
     rig.step_until(rig.add(prompt(300)).request.is_finished)
     assert not torch.cuda.current_stream().query(), "the step waited for the device"
     rig.finish()

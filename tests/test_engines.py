@@ -85,24 +85,44 @@ def test_control_the_comparison_fails_on_wrong_kv(model, no_pool, this_host):
             assert_same(result, expected)
 
 
-@pytest.mark.parametrize(
-    ("load_async", "update"), [(True, "reload_weights"), (False, "load_weights_as_a_trainer_does")]
-)
-def test_corruption_and_new_weights_cost_only_a_recompute(
-    model, tmp_path, no_pool, load_async, update
-):
-    other_weights = str(save_llama(tmp_path / "other", seed=1))
-    generate = GENERATE[0]
-    steps = [generate, FORGET, ["corrupt_pool"], generate, FORGET, generate, ["totals"], FORGET]
-    steps += [[update, other_weights], generate, FORGET, generate]
+@both_modes
+def test_corruption_sleep_and_new_weights(model, tmp_path, load_async):
+    """On the GPU, each sleep unmaps the extensible cache and maps new pages in its place."""
+    other = str(save_llama(tmp_path / "other", seed=1))
+    generate, prefill = GENERATE[0], ["generate", PROMPTS[2], 1]
+    warm_up = ["generate", [5], 1]  # The first step with new weights only brings their name.
+    scenes = {
+        "recomputed": [generate],
+        "local hit": [generate],
+        "corrupted": [FORGET, ["corrupt_pool"], generate],
+        "mended": [FORGET, generate],
+        "saved just before a sleep": [prefill, ["sleep", 1], prefill],
+        "slept": [generate],
+        "slept deeply": [["sleep", 2], warm_up, generate],
+        "reloaded": [["reload_weights", other], FORGET, warm_up, generate],
+        "reloaded, local hit": [generate],
+        "reloaded, pool hit": [FORGET, generate],
+        "reloaded the first": [["reload_weights", str(model)], FORGET, warm_up, generate],
+        "trained": [["load_weights_as_a_trainer_does", other], FORGET, warm_up, generate],
+        "totals": [["totals"]],
+        "engine": [["describe"]],
+    }
     transfer = transfer_config(load_async=load_async, pool_size=pools.POOL_SIZE)
-    results = [result for result in run_engine(model, transfer, steps) if result]
-    _, corrupted, mended, totals, reloaded, reloaded_again = results
-    assert_same(corrupted, no_pool["recomputed"][0])
-    assert_same(mended, no_pool["local_hit"][0])
-    assert (totals["failed_load_tokens"], totals["loaded_tokens"]) == (512, 512)
-    assert reloaded["tokens"] != mended["tokens"] and reloaded_again["cached"] == 0
-    assert_same(reloaded, reloaded_again)
+    steps = [step for scene in scenes.values() for step in scene]
+    results = iter(run_engine(model, transfer, steps, enable_sleep_mode=HAS_GPU))
+    seen = {name: [next(results) for _ in scene][-1] for name, scene in scenes.items()}
+
+    assert_same(seen["corrupted"], seen["recomputed"])
+    assert seen["totals"]["failed_load_tokens"] == 512
+    assert seen["saved just before a sleep"]["cached"] == 1024
+    for name in ("mended", "slept", "slept deeply", "reloaded the first"):
+        assert seen[name]["cached"] == 512, name
+        assert_same(seen[name], seen["local hit"])
+    assert seen["reloaded"]["cached"] == seen["trained"]["cached"] == 0
+    assert seen["reloaded"]["tokens"] != seen["local hit"]["tokens"]
+    assert seen["reloaded, pool hit"]["cached"] == 512
+    assert_same(seen["reloaded, pool hit"], seen["reloaded, local hit"])
+    assert seen["engine"]["extensible_cache"] == HAS_GPU
 
 
 def test_a_hybrid_model_is_refused_with_the_reason(tmp_path):

@@ -46,6 +46,8 @@ def test_each_thing_that_decides_the_bytes_changes_the_keys(make_rig):
         {"engine": {"hf_overrides": {"rms_norm_eps": 0.1}}},
         {"engine": {"hf_overrides": {"rope_parameters": rope}}},
         {"engine": {"hf_overrides": {"rope_parameters": rope}, "max_model_len": 512}},
+        {"engine": {"quantization": "fp8_per_tensor"}},
+        {"engine": {"kv_cache_dtype": "bfloat16"}},
         {"engine": {"load_format": "dummy"}},
         {"engine": {"load_format": "dummy", "seed": 1}},
     ]
@@ -64,7 +66,7 @@ def test_weights_replaced_during_start_up_share_nothing(make_rig, tmp_path, monk
     monkeypatch.setattr("vllm_kvpool.keys.identity.digest_files", digest_after_a_rewrite)
     rig = make_rig(path)
     assert rig.run(prompt(300)).computed == 300
-    assert rig.totals["saved_tokens"] == 0
+    assert rig.runner._identity.is_private
 
 
 @pytest.mark.parametrize("swap", ["link", "folder"])

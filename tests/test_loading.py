@@ -1,6 +1,7 @@
 """Hits, through the real scheduler. The rig checks every KV byte that a request reads."""
 
 import ctypes
+import itertools
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from tests.support import pools
 from tests.support.checkpoints import prompt
 from tests.support.rig import BLOCK, CHUNK
 from vllm_kvpool.worker import chunk_format
+from vllm_kvpool.worker.pinned import PinnedSession
 
 both_modes = pytest.mark.parametrize("load_async", [True, False], ids=["async", "sync"])
 both_routes = pytest.mark.parametrize("read_in_place", [True, False], ids=["in-place", "get"])
@@ -154,24 +156,22 @@ def remove(rig, keys, index):
         session.remove([keys[index]])
 
 
+def swap_pages(rig, keys, index):
+    page = rig.kv["model.layers.0.attn"][0].nbytes
+    with pools.connect() as session:
+        (offset,) = session.locate([keys[index]], rig.object_bytes)
+        pages = ctypes.string_at(session.segment.address + offset, 2 * page)
+    pools.overwrite(keys[index], rig.object_bytes, pages[page:] + pages[:page])
+
+
 DAMAGE = {
+    "swapped": swap_pages,
     "removed": remove,
     "flipped": lambda rig, keys, i: pools.overwrite(keys[i], rig.object_bytes, b"\xff", at=9001),
     "short": lambda rig, keys, i: replace(rig, keys[i], rig.object_bytes // 2),
     "long": lambda rig, keys, i: replace(rig, keys[i], rig.object_bytes * 2),
     "another-key": lambda rig, keys, i: replace(rig, keys[i], rig.object_bytes, keys[i - 1]),
 }
-
-
-def damage_before_next_load(rig, damage):
-    loader = rig.runner._loader
-
-    def submit(*arguments):
-        del loader.submit
-        damage()
-        return loader.submit(*arguments)
-
-    loader.submit = submit
 
 
 @both_modes
@@ -184,7 +184,7 @@ def test_a_bad_chunk_is_recomputed_and_replaced(make_rig, load_async, read_in_pl
         tokens = prompt(4 * CHUNK + 10, seed=index)
         rig.run(tokens)
         rig.forget_local_cache()
-        damage_before_next_load(rig, lambda t=tokens, i=index: damage(rig, rig.keys(t), i))
+        rig.before_next_load(lambda t=tokens, i=index: damage(rig, rig.keys(t), i))
         failed_before = rig.totals["failed_load_tokens"]
         assert rig.run(tokens, max_tokens=3).computed > (4 - index) * CHUNK
         assert rig.totals["failed_load_tokens"] - failed_before == (4 - index) * CHUNK
@@ -192,11 +192,38 @@ def test_a_bad_chunk_is_recomputed_and_replaced(make_rig, load_async, read_in_pl
         assert rig.run(tokens).computed == 10
 
 
+@both_modes
+def test_memory_that_is_reused_after_its_lease_has_run_out(make_rig, monkeypatch, load_async):
+    rig = make_rig(load_async=load_async, pool_size="16MiB")
+    rig.run(prompt(300))
+    rig.forget_local_cache()
+    locate = PinnedSession.locate
+
+    def locate_and_dawdle(session, keys, size):
+        monkeypatch.setattr(PinnedSession, "locate", locate)
+        offsets, names = locate(session, keys, size), map(str, itertools.count())
+        with pools.connect(staging_bytes=32 * size) as other:
+            ctypes.memset(other.staging_address, 1, 32 * size)
+
+            def is_overwritten():
+                other.put(list(itertools.islice(names, 32)), size)
+                return ctypes.string_at(other.segment.address + offsets[0], size) == b"\1" * size
+
+            pools.wait_until(is_overwritten)
+        return offsets
+
+    monkeypatch.setattr(PinnedSession, "locate", locate_and_dawdle)
+    assert rig.run(prompt(300)).computed >= 300 and rig.totals["corrupt_chunks"]
+    pools.wait_until(lambda: all(rig.stored(prompt(300))))
+    rig.forget_local_cache()
+    assert rig.run(prompt(300)).computed == 300 - 256
+
+
 def test_a_failed_sync_load_poisons_neither_the_pool_nor_the_local_cache(make_rig):
     rig = make_rig(load_async=False)
     rig.run(prompt(2 * CHUNK))
     rig.forget_local_cache()
-    damage_before_next_load(rig, lambda: remove(rig, rig.keys(prompt(2 * CHUNK)), 0))
+    rig.before_next_load(lambda: remove(rig, rig.keys(prompt(2 * CHUNK)), 0))
     request = rig.add(prompt(400), max_tokens=4).request
     rig.step_until(lambda: rig.totals["failed_load_tokens"])
     rig.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
@@ -209,7 +236,7 @@ def test_a_failed_sync_load_spoils_no_request_that_shares_its_prefix(make_rig):
     shared = prompt(4 * CHUNK)
     make_rig().run(shared)
     rig = make_rig(load_async=False)
-    damage_before_next_load(rig, lambda: remove(rig, rig.keys(shared), 0))
+    rig.before_next_load(lambda: remove(rig, rig.keys(shared), 0))
     first, second = (rig.add(shared + [token] * 10, max_tokens=3) for token in (5, 6))
     rig.step_until(lambda: rig.totals["failed_load_tokens"])
     rig.scheduler.finish_requests(first.request.request_id, RequestStatus.FINISHED_ABORTED)
@@ -250,3 +277,50 @@ def test_unpinnable_memory_is_read_by_copying(make_rig, monkeypatch):
     rig = make_rig()
     assert rig.run(prompt(300)).computed == 300 - 256
     assert (rig.totals["chunks_fetched"], rig.totals["chunks_read_in_place"]) == (4, 0)
+
+
+@both_modes
+def test_a_step_stuck_on_the_device_holds_no_transfer_for_ever(make_rig, monkeypatch, load_async):
+    monkeypatch.setattr("vllm_kvpool.worker.mover._MODEL_SECONDS", 0.05)
+    make_rig().run(prompt(200))
+    rig = make_rig(load_async=load_async)
+    rig.runner._device.has_reached = lambda marker: False
+    assert rig.run(prompt(300)).computed >= 300
+    assert (rig.totals["failed_load_tokens"], rig.totals["dropped_save_tokens"]) == (192, 64)
+
+
+@both_modes
+@pytest.mark.parametrize("policy", ["fcfs", "priority"])
+def test_many_long_hits_get_through_a_tiny_cache(make_rig, load_async, policy):
+    producer, prompts = make_rig(), [prompt(330, seed) for seed in range(12)]
+    for tokens in prompts:
+        producer.run(tokens)
+    engine = {"scheduling_policy": policy, "max_model_len": 384}
+    rig = make_rig(blocks=16, load_async=load_async, engine=engine)
+    outcomes = [rig.add(tokens, max_tokens=4, priority=-i) for i, tokens in enumerate(prompts)]
+    for _ in range(12 * 10):
+        rig.step()
+        rig.runner.drain()
+    assert [outcome.computed for outcome in outcomes] == [10 + 3] * 12
+    rig.finish()
+
+
+@pytest.mark.parametrize("is_first", [True, False], ids=["first", "second"])
+def test_beside_another_connector_that_hits(make_rig, is_first):
+    theirs = {"cache_prefix": "theirs"}
+    make_rig(**theirs).run(prompt(300))
+    if not is_first:
+        make_rig().run(prompt(300))  # We have a hit too, but vLLM takes the first.
+    rig = make_rig(role="kv_consumer", neighbour=theirs, is_first=is_first)
+    assert rig.run(prompt(300)).computed == 300 - 256
+    assert not rig.totals and not any(loads or save for loads, save in rig.plans)
+
+
+def test_what_another_connector_failed_to_load_is_not_saved(make_rig):
+    theirs = {"cache_prefix": "theirs", "load_async": False}
+    make_rig(**theirs).run(prompt(200))
+    pools.fill_with_nans()
+    rig = make_rig(neighbour=theirs)
+    rig.run(prompt(300), max_tokens=5)
+    assert rig.runners[1]._bad_steps == 1
+    assert make_rig().run(prompt(300)).computed == 300 - 256

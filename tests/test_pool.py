@@ -3,11 +3,9 @@
 import ctypes
 import os
 import socket
-import stat
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -61,9 +59,24 @@ def test_a_full_pool_makes_room():
 
 
 def test_engines_that_start_together_start_one_pool():
-    with ThreadPoolExecutor(4) as threads:
-        sessions = list(threads.map(launch.join_or_start, [SETTINGS] * 4))
-    (pid,) = {session.greeting.pid for session in sessions}
+    script = """if True:
+        import sys, time
+        from vllm_kvpool.config import PoolSettings
+        from vllm_kvpool.pool.client import ServerFiles, Session
+        from vllm_kvpool.pool.launch import join_or_start
+        input()
+        pid = join_or_start(PoolSettings(pool_size="32MiB")).greeting.pid
+        session = Session(ServerFiles(None), 1 << 20)
+        session.put([sys.argv[1]], 4096)
+        while not all(session.get(list("abcd"), 4096)):
+            time.sleep(0.05)
+        print(pid)
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    engines = [subprocess.Popen([sys.executable, "-c", script, name], **pipes) for name in "abcd"]
+    for engine in engines:
+        engine.stdin.write(b"\n")
+    (pid,) = {int(engine.communicate(timeout=60)[0]) for engine in engines}
     assert psutil.Process(pid) not in psutil.Process().children(recursive=True)
     assert "--idle-timeout=600" in psutil.Process(pid).cmdline()
 
@@ -141,34 +154,6 @@ def test_hosts_of_a_cluster_read_their_own_chunks_in_place_and_others_by_get(tmp
             assert session.exists(["here"]) == [False]
 
 
-@pytest.mark.parametrize("has_namespaces", [True, False], ids=["as-allowed", "no-namespaces"])
-def test_no_port_of_the_local_pool_faces_the_network(pool_dir, has_namespaces):
-    # The server reports on its own sockets, which only it can inspect.
-    script = f"""if True:
-        import os, socket, psutil
-        from vllm_kvpool.config import ServerSettings
-        from vllm_kvpool.pool import network, server
-        if not {has_namespaces}:
-            network.enter_private_network = lambda: False
-        def report():
-            is_isolated = os.readlink("/proc/self/ns/net") != {os.readlink("/proc/self/ns/net")!r}
-            for each in psutil.Process().net_connections("tcp"):
-                if each.status == "LISTEN":
-                    listener = socket.fromfd(each.fd, each.family, each.type)
-                    device = listener.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16)
-                    print(is_isolated or device.startswith(b"lo"))
-            for each in psutil.Process().children()[0].net_connections("tcp"):
-                print(each.laddr.ip == "127.0.0.1")
-            print(end="", flush=True)
-            os._exit(0)
-        server.serve(ServerSettings(pool_size="32MiB"), report)
-    """
-    confined = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert len(confined) >= 6 and set(confined) == {"True"}
-    for path in (pool_dir, *pool_dir.iterdir()):
-        assert not path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO), path
-
-
 def test_a_directory_that_others_control_is_refused(pool_dir, monkeypatch):
     pool_dir.mkdir()
     pool_dir.chmod(0o777)
@@ -184,12 +169,15 @@ def test_a_deep_directory_with_odd_characters(pool_dir, monkeypatch):
     assert launch.join_or_start(SETTINGS).exists(["a"]) == [False]
 
 
-def test_a_missing_library_is_named_with_its_package(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("library", "remedy"), [("libibverbs.so.1", "libibverbs1"), ("libcudart.so.12", "non-cuda")]
+)
+def test_a_missing_library_is_named_with_its_package(tmp_path, monkeypatch, library, remedy):
     (tmp_path / "mooncake").mkdir()
-    failure = "raise ImportError('libibverbs.so.1: cannot open shared object file')"
+    failure = f"raise ImportError('{library}: cannot open shared object file')"
     (tmp_path / "mooncake/__init__.py").write_text(failure)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    with pytest.raises(SetupError, match=r"libibverbs\.so\.1.*install .* libibverbs1"):
+    with pytest.raises(SetupError, match=rf"{library}.*install .*{remedy}"):
         launch.join_or_start(SETTINGS)
 
 

@@ -1,8 +1,5 @@
 """What is saved and when, and the blocks that a save holds."""
 
-import random
-
-import pytest
 from vllm.v1.request import RequestStatus
 
 from tests.support import pools
@@ -12,11 +9,6 @@ from tests.support.rig import BLOCK, CHUNK
 
 def saved_ranges(rig):
     return [(span.start, span.end) for _, save in rig.plans if save for span in save.spans]
-
-
-def stored(rig, tokens):
-    with pools.connect() as session:
-        return session.exists(rig.keys(tokens))
 
 
 def test_chunked_prefill_saves_each_chunk_in_the_step_that_completes_it(make_rig):
@@ -41,7 +33,7 @@ def test_a_local_hit_restores_what_the_pool_lost(make_rig):
     with pools.connect() as session:
         session.remove(rig.keys(prompt(200))[:1])
     rig.run(prompt(300))
-    assert all(stored(rig, prompt(300)))
+    assert all(rig.stored(prompt(300)))
 
 
 def test_a_stalled_save_holds_up_no_step_and_keeps_its_bytes(make_rig, hold):
@@ -64,7 +56,7 @@ def test_shutdown_flushes_saves_without_another_step(make_rig, hold):
     with hold(rig.runner._saver):
         rig.step_until(rig.add(prompt(300)).request.is_finished)
     rig.close()
-    assert all(stored(rig, prompt(300)))
+    assert all(rig.stored(prompt(300)))
 
 
 def test_a_save_that_outlasts_shutdown_stores_nothing(make_rig, hold, monkeypatch):
@@ -74,7 +66,7 @@ def test_a_save_that_outlasts_shutdown_stores_nothing(make_rig, hold, monkeypatc
         rig.step_until(rig.add(prompt(300)).request.is_finished)
         rig.close()
     pools.wait_until(lambda: rig.totals["dropped_save_tokens"])
-    assert not any(stored(rig, prompt(300)))
+    assert not any(rig.stored(prompt(300)))
 
 
 def test_the_local_cache_can_be_reset_during_a_save(make_rig, hold):
@@ -97,34 +89,25 @@ def test_a_bug_in_the_save_gives_its_blocks_back(make_rig):
     assert (rig.held_blocks, rig.totals["dropped_save_tokens"]) == (0, 256)
 
 
-def test_new_weights_end_all_sharing(make_rig):
-    make_rig().run(prompt(300))
-    rig = make_rig()
-    keys = rig.keys(prompt(300, seed=1))
-    rig.runner._stop_sharing()
-    assert rig.run(prompt(300)).computed == 300
-    rig.run(prompt(300, seed=1))
-    with pools.connect() as session:
-        assert not any(session.exists(keys))
-
-
-@pytest.mark.parametrize("load_async", [True, False], ids=["async", "sync"])
-@pytest.mark.parametrize("seed", range(3))
-def test_random_traffic_in_a_tiny_cache(make_rig, load_async, seed):
-    """Shared prefixes, preemption and aborts: no wrong KV, and every block comes back."""
-    generator = random.Random(seed)
-    rig = make_rig(blocks=34, load_async=load_async, engine={"max_num_batched_tokens": 200})
-    outcomes, aborted = [], set()
-    for index in range(40):
-        shared = prompt(generator.randrange(300), seed=generator.randrange(4))
-        tokens = shared + prompt(generator.randrange(1, 100), seed=100 + index)
-        outcomes.append(rig.add(tokens, max_tokens=40))
-        for _ in range(generator.randrange(12)):
-            rig.step()
-        if generator.random() < 0.2:
-            aborted.add(request_id := generator.choice(outcomes[-4:]).request.request_id)
-            rig.scheduler.finish_requests(request_id, RequestStatus.FINISHED_ABORTED)
+def test_a_paused_save_keeps_the_bytes_of_a_preempted_request(make_rig, hold):
+    rig = make_rig(blocks=14, engine={"max_model_len": 384})
+    with hold(rig.runner._saver):
+        victim = rig.add(prompt(200), max_tokens=50).request
+        rig.step_until(lambda: victim.num_output_tokens)
+        rig.deliver_all()
+        assert rig.scheduler.reset_prefix_cache(reset_running_requests=True)
+        assert victim.status == RequestStatus.PREEMPTED
+        rig.scheduler.finish_requests(victim.request_id, RequestStatus.FINISHED_ABORTED)
+        for seed in range(1, 15):
+            rig.step_until(rig.add(prompt(60, seed)).request.is_finished)
     rig.finish()
-    assert all(len(o.tokens) == 40 for o in outcomes if o.request.request_id not in aborted)
-    assert any(outcome.request.num_preemptions for outcome in outcomes)
-    assert rig.totals["loaded_tokens"] > 0 == rig.totals["failed_load_tokens"]
+    assert make_rig().run(prompt(200)).computed == 8
+
+
+def test_one_prompt_sent_many_times_is_stored_once_and_holds_nothing(make_rig):
+    rig = make_rig()
+    for _ in range(5):
+        for _ in range(20):
+            rig.add(prompt(300))
+        rig.finish()
+    assert (rig.held_blocks, rig.totals["saved_tokens"]) == (0, 256)

@@ -3,6 +3,7 @@
 import multiprocessing.util
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from vllm_kvpool.log import logger
 
 T = TypeVar("T")
 
-_UPKEEP_SECONDS = 0.5
+_UPKEEP_SECONDS = 0.25
 # vLLM kills an engine five seconds after asking it to stop.
 _FLUSH_SECONDS = 4.0
 
@@ -20,7 +21,7 @@ _FLUSH_SECONDS = 4.0
 class Lane:
     """Whatever `upkeep`, `cleanup` and the tasks share needs no lock: one thread runs them all.
 
-    `upkeep` runs whenever no task waits, and returns True to be called again at once.
+    `upkeep` runs a few times a second unless tasks wait, and returns True to run again at once.
     """
 
     def __init__(self, name: str, upkeep: Callable[[], object], cleanup: Callable[[], object]):
@@ -55,12 +56,12 @@ class Lane:
         self._is_closed = True
 
     def _run(self) -> None:
-        wants_upkeep = True
+        upkeep_at = 0.0
         while True:
             try:
-                item = self._tasks.get(timeout=0 if wants_upkeep else _UPKEEP_SECONDS)
+                item = self._tasks.get(timeout=max(0, upkeep_at - time.monotonic()))
             except queue.Empty:
-                wants_upkeep = bool(self._attempt(self._upkeep))
+                upkeep_at = 0 if self._attempt(self._upkeep) else time.monotonic() + _UPKEEP_SECONDS
                 continue
             if item is None:
                 self._attempt(self._cleanup)

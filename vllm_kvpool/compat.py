@@ -1,20 +1,23 @@
 """All that differs between vLLM 0.32 and 0.36, and all use of vLLM's private parts."""
 
+import enum
 import functools
+import inspect
 import sys
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
-from vllm.config import VllmConfig
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
 # 0.36 describes a group by its manager and 0.32 by its spec. The scheduler changed with it.
 _HAS_GROUP_MANAGERS = hasattr(KVCacheConfig, "stage_groups")
-_weight_listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
 
 
 def layer_specs(group: Any) -> list[Any]:
@@ -65,51 +68,96 @@ def checkpoint_files(config: VllmConfig) -> list[Path]:
     return sorted(map(Path, files))
 
 
-def before_weights_change(listener: Callable[[], None]) -> None:
-    """Call a bound method before anything that can alter weights; vLLM tells no connector."""
+def outer_transfer_config(own: KVTransferConfig) -> KVTransferConfig | None:
+    """In a worker, the settings of the MultiConnector that we are part of, if any."""
+    outer = get_kv_transfer_group()._kv_transfer_config if has_kv_transfer_group() else own
+    return None if outer is own else outer
+
+
+def intercept_prefix_cache_reset(
+    manager: Any, handler: Callable[[Callable[[], bool]], bool]
+) -> None:
+    """vLLM calls a connector only after it has tried the reset, and not for every one."""
+    manager.reset_prefix_cache = functools.partial(handler, manager.reset_prefix_cache)
+
+
+class Effect(enum.Enum):
+    """What a call on vLLM's worker may do. Each of them may also unmap the KV cache."""
+
+    KEEPS_WEIGHTS = enum.auto()
+    DISCARDS_WEIGHTS = enum.auto()
+    RELOADS_CHECKPOINT = enum.auto()
+    ALTERS_WEIGHTS = enum.auto()
+
+
+def _alters(*_: object, **__: object) -> Effect:
+    return Effect.ALTERS_WEIGHTS
+
+
+# From each call's own arguments.
+_EFFECTS: dict[str, Callable[..., Effect]] = {
+    "sleep": lambda level=1: Effect.DISCARDS_WEIGHTS if level > 1 else Effect.KEEPS_WEIGHTS,
+    "discard": lambda tags: Effect.DISCARDS_WEIGHTS if "weights" in tags else Effect.KEEPS_WEIGHTS,
+    "reset_weights": lambda: Effect.DISCARDS_WEIGHTS,
+    "reload_weights": lambda weights_iterator=None, weights_path=None, is_checkpoint_format=True: (
+        Effect.RELOADS_CHECKPOINT
+        if weights_iterator is None and is_checkpoint_format
+        else Effect.ALTERS_WEIGHTS
+    ),
+    **dict.fromkeys(("start_weight_update", "update_weights", "finish_weight_update"), _alters),
+    **dict.fromkeys(("apply_model", "load_model", "update_config"), _alters),
+}
+
+Watcher = Callable[[str, Effect], AbstractContextManager[None]]
+_watchers: list[weakref.WeakMethod[Watcher]] = []
+_calls_under_way: list[str] = []
+
+
+def watch_worker(watcher: Watcher) -> None:
+    """Enter a bound method around each call that can change weights; vLLM tells no connector."""
     worker_module = sys.modules.get("vllm.v1.worker.gpu_worker")  # The CPU worker's base too.
     if worker_module is None:
         return
-    if not _weight_listeners:
-        worker_class = worker_module.Worker
-        for name in ("reload_weights", "start_weight_update", "reset_weights", "apply_model"):
-            _precede(worker_class, name, _announce)
-        _precede(worker_class, "sleep", lambda _, level=1: _announce() if level > 1 else None)
-        # Trainers call the model's load_weights, which 0.36 has by now bound to the instance.
-        # The handshake at the end of start-up is our first sight of that instance.
-        _precede(
-            worker_class,
-            "get_kv_connector_handshake_metadata",
-            lambda worker: _precede(worker.get_model(), "load_weights", _announce),
-        )
-    _weight_listeners.append(weakref.WeakMethod(listener))
+    if not _watchers:
+        # The handshake at the end of start-up is our first sight of the worker and its model.
+        handshake = worker_module.Worker.get_kv_connector_handshake_metadata
+
+        def watch_then_shake_hands(worker: Any) -> Any:
+            _watch_instance(worker)
+            return handshake(worker)
+
+        worker_module.Worker.get_kv_connector_handshake_metadata = watch_then_shake_hands
+    _watchers.append(weakref.WeakMethod(watcher))
 
 
-def _announce(*_: object, **__: object) -> None:
-    for reference in _weight_listeners:
-        if (listener := reference()) is not None:
-            listener()
+def _watch_instance(worker: Any) -> None:
+    effects = dict(_EFFECTS)
+    if extension := worker.parallel_config.worker_extension_cls:
+        # This is how trainers write to parameters, and we cannot tell which methods do.
+        extension_class = resolve_obj_by_qualname(extension)
+        for name, _ in inspect.getmembers(extension_class, inspect.isfunction):
+            if not name.startswith("__"):
+                effects[name] = _alters
+    for name, effect_of in effects.items():
+        _watch(worker, name, effect_of)
+    _watch(worker.get_model(), "load_weights", _alters)
 
 
-def _precede(owner: object, name: str, hook: Callable[..., None]) -> None:
+def _watch(owner: object, name: str, effect_of: Callable[..., Effect]) -> None:
     method = getattr(owner, name)
+    if hasattr(method, "kvpool_watches"):
+        return  # The handshake is repeated at each wake-up.
 
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        hook(*args, **kwargs)
-        return method(*args, **kwargs)
+        with ExitStack() as stack:
+            # A reload calls load_weights, which then is no news.
+            for reference in [] if _calls_under_way else _watchers:
+                if (watcher := reference()) is not None:
+                    stack.enter_context(watcher(name, effect_of(*args, **kwargs)))
+            _calls_under_way.append(name)
+            stack.callback(_calls_under_way.pop)
+            return method(*args, **kwargs)
 
+    wrapper.__dict__["kvpool_watches"] = True
     setattr(owner, name, wrapper)
-
-
-def around_prefix_cache_reset(
-    pool: Any, context: Callable[[], AbstractContextManager[None]]
-) -> None:
-    """vLLM calls a connector only after it has tried the reset."""
-    reset = pool.reset_prefix_cache
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with context():
-            return reset(*args, **kwargs)
-
-    pool.reset_prefix_cache = wrapper

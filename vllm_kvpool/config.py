@@ -19,7 +19,6 @@ _FIXED_OPTIONS: Mapping[str, object] = {
     "save_decode_cache": False,
     "discard_partial_chunks": True,
     "store_tp_size": None,
-    "load_policy": "always",
 }
 
 
@@ -118,7 +117,7 @@ class ConnectorSettings(PoolSettings):
     save_decode_cache: bool = False
     discard_partial_chunks: bool = True
     store_tp_size: int | None = None
-    load_policy: Literal["auto", "always"] = "always"
+    load_policy: Literal["auto", "always"] = "auto"
 
     def _conflicts(self) -> list[str]:
         return super()._conflicts() + [

@@ -23,8 +23,7 @@ from vllm_kvpool.support import refuse_unsupported, warn_about_environment
 from vllm_kvpool.worker.runner import Runner
 
 if TYPE_CHECKING:
-    from vllm.v1.core.block_pool import BlockPool
-    from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+    from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.outputs import KVConnectorOutput
@@ -88,8 +87,13 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
 
     # Scheduler side
 
-    def bind_gpu_block_pool(self, gpu_block_pool: "BlockPool") -> None:
-        self._planner.bind(gpu_block_pool)
+    def bind_kv_cache_manager(self, kv_cache_manager: "KVCacheManager") -> None:
+        self._planner.bind(kv_cache_manager)
+
+    def on_new_request(self, request: "Request") -> None:
+        # Clients can put anything here, and with a connector vLLM 0.36 takes it for a dict.
+        if not isinstance(request.kv_transfer_params, dict):
+            request.kv_transfer_params = None
 
     def may_load_async(self, request: "Request") -> bool:
         return self._settings.load_async and self._kv_transfer_config.is_kv_consumer
@@ -109,8 +113,7 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         return self._planner.plan_step(scheduler_output)
 
     def update_connector_output(self, connector_output: "KVConnectorOutput") -> None:
-        if isinstance(report := connector_output.kv_connector_worker_meta, WorkerReport):
-            self._planner.take_report(report, connector_output.invalid_block_ids)
+        self._planner.take_output(connector_output)
 
     def request_finished(self, request: "Request", block_ids: object) -> tuple[bool, None]:
         self._planner.forget(request)
@@ -121,8 +124,13 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
     def has_pending_block_frees(self) -> bool:
         return self._planner.has_pinned_blocks
 
-    # Reports travel only with steps, so an idle engine must step until its pins are released.
-    has_pending_push_work = has_pending_block_frees
+    def has_pending_push_work(self) -> bool:
+        """Reports travel only with steps, so an idle or pausing engine must step until the last."""
+        return self._planner.awaits_worker
+
+    def reset_cache(self) -> bool:
+        """Removes nothing: other engines use these chunks, and new weights get new keys."""
+        return True
 
     # Worker side
 

@@ -34,26 +34,39 @@ class SaveJob:
 class StepPlan(KVConnectorMetadata):
     loads: list[Span] = field(default_factory=list)
     save: SaveJob | None = None
-    has_forward: bool = False
+    used_prefixes: list[list[str]] = field(default_factory=list)
+    """The keys of each prompt that this step completes, for the pool's order of eviction."""
+    identity: str | None = None
+    """The identity in those keys, which new weights may have outdated."""
+    tokens: int = 0
+    cache_was_empty: bool = False
+    """Nothing has been loaded or computed since the prefix cache was reset."""
     bad_steps_seen: int = 0
     """How many of the worker's `bad_steps` the scheduler had repaired when it planned this one."""
 
 
-@dataclass
-class WorkerReport(KVConnectorWorkerMetadata):
+@dataclass(frozen=True)
+class WorkerState:
     database: ChunkedTokenDatabase | None
     """How this engine names chunks, which only the worker can know. None: it shares nothing."""
+    has_neighbours: bool = False
+    """Whether other connectors load into the same cache."""
+    bad_steps: int = 0
+    """Steps so far whose forward pass ran on a failed synchronous load."""
+    slow_load_rate: float | None = None
+
+
+@dataclass
+class WorkerReport(KVConnectorWorkerMetadata):
+    state: WorkerState
     released_saves: list[int]
     failed_requests: list[str]
-    bad_steps: int
-    """Steps so far whose forward pass ran on a failed synchronous load."""
 
     def aggregate(self, other: KVConnectorWorkerMetadata) -> "WorkerReport":
         """Merge in a later report; vLLM does so when it polls between steps."""
         assert isinstance(other, WorkerReport)
         return WorkerReport(
-            other.database,
+            other.state,
             self.released_saves + other.released_saves,
             self.failed_requests + other.failed_requests,
-            other.bad_steps,
         )

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from vllm.config import VllmConfig, get_current_vllm_config_or_none
+from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
@@ -19,6 +19,18 @@ _IDENTIFIABLE_LOAD_FORMATS = frozenset(
 def refuse_unsupported(config: VllmConfig, cache: KVCacheConfig) -> None:
     if reasons := [*_engine_reasons(config), *_model_reasons(config), *_cache_reasons(cache)]:
         raise SetupError("KVPoolConnector does not support " + "; ".join(reasons))
+
+
+def has_neighbours(config: VllmConfig) -> bool:
+    """In a worker, whether we are part of a MultiConnector, which must then recompute."""
+    assert config.kv_transfer_config is not None
+    outer = compat.outer_transfer_config(config.kv_transfer_config)
+    if outer is not None and outer.kv_load_failure_policy != "recompute":
+        raise SetupError(
+            f'KVPoolConnector needs "kv_load_failure_policy": "recompute" in the settings of '
+            f"the {outer.kv_connector} around it, or an evicted chunk would fail a request"
+        )
+    return outer is not None
 
 
 def warn_about_environment() -> None:
@@ -43,9 +55,6 @@ def _engine_reasons(config: VllmConfig) -> Iterator[str]:
     algorithm = config.cache_config.prefix_caching_hash_algo
     if not algorithm.startswith("sha256") and "PYTHONHASHSEED" not in os.environ:
         yield f"{algorithm} block hashes without PYTHONHASHSEED (they differ in every process)"
-    outer = (get_current_vllm_config_or_none() or config).kv_transfer_config
-    if outer is not None and outer.kv_connector == "MultiConnector":
-        yield "MultiConnector (it would save what another connector failed to load)"
 
 
 def _model_reasons(config: VllmConfig) -> Iterator[str]:

@@ -50,6 +50,14 @@ def swap_layers_on_load(llm):
     ChunkFormat.pages = lambda self, spans: pages(self, spans)[..., ::-1]
 
 
+def sleep(llm, level):
+    llm.sleep(level)
+    if level == 2:
+        llm.wake_up(["weights"])
+        llm.collective_rpc("reload_weights")
+    llm.wake_up()
+
+
 def reload_weights(llm, path):
     llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
 

@@ -30,7 +30,7 @@ def transfer_config(role="kv_both", **options):
     return {
         "kv_connector": "KVPoolConnector",
         "kv_role": role,
-        "kv_connector_extra_config": options,
+        "kv_connector_extra_config": {"load_policy": "always"} | options,
     }
 
 

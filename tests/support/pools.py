@@ -6,6 +6,7 @@ import socket
 import struct
 import subprocess
 import sys
+import textwrap
 import time
 from contextlib import closing, contextmanager, suppress
 
@@ -20,11 +21,19 @@ KVPOOL = [sys.executable, "-m", "vllm_kvpool"]
 POOL_SIZE = "128MiB"
 
 
-def serve(*arguments, directory=None, pool_size=POOL_SIZE):
+def serve_call(*arguments, directory=None, pool_size=POOL_SIZE, patch=""):
+    """`patch` is code that injects a fault into the server."""
+    script = f"{textwrap.dedent(patch)}\nfrom vllm_kvpool.cli import main; main()"
+    command = [sys.executable, "-c", script] if patch else KVPOOL
+    return {
+        "args": [*command, "serve", "--detach", f"--pool-size={pool_size}", *arguments],
+        "env": os.environ | ({"KVPOOL_DIR": str(directory)} if directory else {}),
+    }
+
+
+def serve(*arguments, **options):
     """Run `kvpool serve` until it is ready."""
-    environment = os.environ | ({"KVPOOL_DIR": str(directory)} if directory else {})
-    command = [*KVPOOL, "serve", "--detach", f"--pool-size={pool_size}", *arguments]
-    subprocess.run(command, env=environment, check=True, timeout=60)
+    subprocess.run(**serve_call(*arguments, **options), stdout=2, check=True, timeout=60)
 
 
 def serve_cluster(directory):
@@ -81,6 +90,12 @@ def overwrite(key, object_bytes, data, at=0):
         (offset,) = session.locate([key], object_bytes)
         assert offset >= 0
         ctypes.memmove(session.segment.address + offset + at, data, len(data))
+
+
+def flip(session, key, object_bytes, at):
+    (offset,) = session.locate([key], object_bytes)
+    if offset >= 0:
+        ctypes.c_uint8.from_address(session.segment.address + offset + at).value ^= 1
 
 
 def fill_with_nans():

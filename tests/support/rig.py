@@ -1,34 +1,41 @@
 """vLLM's real scheduler, both halves of the connector and real Mooncake, with no engine.
 
-Only the forward pass is a stand-in: it writes KV that is a function of the whole prefix, and
-checks all the KV that it reads.
+Only the forward pass is a stand-in.
 """
 
+import copy
+import functools
 import itertools
+import json
 import time
-from collections import deque
+import zlib
+from collections import Counter, deque
+from contextlib import ExitStack
 from dataclasses import dataclass, field, fields
+from pathlib import Path
+from unittest import mock
 
-import torch
 from vllm import EngineArgs, SamplingParams
 from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory, KVConnectorRole
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface
 from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from tests.support import pools
 from tests.support.checkpoints import DEVICE
+from tests.support.forward import SAMPLED_TOKEN, Forward
+from vllm_kvpool import compat
 
 BLOCK = 32
 CHUNK = 64
 LAYERS, HEAD_SIZE = 3, 32
-SAMPLED_TOKEN = 7
 IS_OLD_VLLM = hasattr(kv_cache_interface, "FullAttentionSpec")
 
 
@@ -67,14 +74,67 @@ class Outcome:
     tokens: list = field(default_factory=list)
 
 
+@functools.cache
+def _engine_config(model, arguments):
+    transfer = KVTransferConfig(kv_connector="KVPoolConnector", kv_role="kv_both")
+    arguments = EngineArgs(model=model, kv_transfer_config=transfer, **json.loads(arguments))
+    return arguments.create_engine_config()
+
+
+def engine_config(model, arguments, transfer):
+    """Building one takes longer than most tests, so they are copied."""
+    config = copy.copy(_engine_config(str(model), json.dumps(arguments)))
+    for section in ("cache_config", "scheduler_config", "parallel_config", "model_config"):
+        setattr(config, section, copy.copy(getattr(config, section)))
+    config.instance_id = str(time.time_ns())
+    config.kv_transfer_config = KVTransferConfig(**transfer)
+    return config
+
+
+def transfer_config(role, options):
+    defaults = {"pool_size": pools.POOL_SIZE, "chunk_size": CHUNK, "load_policy": "always"}
+    return {
+        "kv_connector": "KVPoolConnector",
+        "kv_role": role,
+        "kv_connector_extra_config": defaults | options,
+    }
+
+
+@functools.cache
+def _checkpoint_name(file, changed_ns):
+    return zlib.crc32(file.read_bytes())
+
+
+def checkpoint_name(model):
+    file = Path(model, "model.safetensors")
+    return _checkpoint_name(file, file.stat().st_ctime_ns)
+
+
 class Rig:
+    """With a `neighbour`'s options, two connectors stand side by side in a MultiConnector."""
+
     def __init__(
-        self, model, role="kv_both", layout="LBHNC", blocks=256, heads=2, engine=(), **options
+        self,
+        model,
+        role="kv_both",
+        layout="LBHNC",
+        blocks=256,
+        heads=2,
+        engine=(),
+        neighbour=None,
+        is_first=True,
+        failure_policy="recompute",
+        **options,
     ):
-        options = {"pool_size": pools.POOL_SIZE, "chunk_size": CHUNK} | options
-        transfer = KVTransferConfig(
-            kv_connector="KVPoolConnector", kv_role=role, kv_connector_extra_config=options
-        )
+        transfer = transfer_config(role, options)
+        if neighbour is not None:
+            both = [transfer, transfer_config("kv_both", neighbour)][:: 1 if is_first else -1]
+            transfer = {
+                "kv_connector": "MultiConnector",
+                "kv_role": "kv_both",
+                "kv_load_failure_policy": failure_policy,
+                "kv_connector_extra_config": {"connectors": both},
+            }
         arguments = {
             "skip_tokenizer_init": True,
             "dtype": "bfloat16",
@@ -84,50 +144,55 @@ class Rig:
             "max_num_seqs": 16,
             "enforce_eager": True,
         } | dict(engine)
-        self.config = EngineArgs(
-            model=str(model), kv_transfer_config=transfer, **arguments
-        ).create_engine_config()
+        self.config = engine_config(model, arguments, transfer)
         scheduler_cache, self.cache, layout = plan_cache(self.config, layout, blocks, heads)
         self.worker = KVConnectorFactory.create_connector(
             self.config, KVConnectorRole.WORKER, self.cache
         )
         self.kv = allocate_kv_cache(self.cache, DEVICE, layout)
-        self.worker.register_kv_caches(self.kv)
+        with mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.worker):
+            self.worker.register_kv_caches(self.kv)
         kv_cache_utils.init_none_hash(sha256)
         self.scheduler = self.config.scheduler_config.get_scheduler_cls()(
             self.config, scheduler_cache, StructuredOutputManager(self.config), BLOCK, BLOCK
         )
         self.connector = self.scheduler.connector
+        self._halves = [getattr(c, "_connectors", [c]) for c in (self.worker, self.connector)]
+        self._ours = 0 if is_first else -1
+        self.runners = [each._runner for each in self._halves[0]]
+        self.runner = self.runners[self._ours]
+        self.planner = self._halves[1][self._ours]._planner
+        self.object_bytes = self.runner._format.object_bytes
+        self.forward = Forward(self.kv, checkpoint_name(model))
         self.outcomes = {}
         self.plans = []
-        self.before_forward = lambda: None
+        self.before_forward = self.after_forward = self.before_delivery = lambda: None
         self._ids = itertools.count()
         self._in_flight = deque()
+        self._unreported_loads = Counter()
         self.step()
-        self.runner = self.worker._runner
-        self.object_bytes = self.runner._format.object_bytes
-        for mover in self.runner._movers:
-            mover.await_pinning()
+        for runner in self.runners:
+            for mover in runner._movers:
+                mover.await_pinning()
 
     @property
     def totals(self):
-        return self.worker.counters.totals() + self.connector.counters.totals()
+        return sum((half[self._ours].counters.totals() for half in self._halves), Counter())
 
-    def request(self, tokens, max_tokens=1, cache_salt=None, **sampling):
+    def request(self, tokens, max_tokens=1, cache_salt=None, priority=0, **sampling):
         return Request(
             f"request-{next(self._ids)}",
             list(tokens),
             SamplingParams(max_tokens=max_tokens, ignore_eos=True, **sampling),
             None,
             cache_salt=cache_salt,
+            priority=priority,
             block_hasher=kv_cache_utils.get_request_block_hasher(BLOCK, sha256),
         )
 
-    def keys(self, tokens):
-        chunks = self.runner._database.process_tokens(
-            0, len(tokens), self.request(tokens).block_hashes
-        )
-        return [chunk.key for chunk in chunks]
+    def keys(self, tokens, cache_salt=None):
+        hashes = self.request(tokens, cache_salt=cache_salt).block_hashes
+        return [chunk.key for chunk in self.runner._database.process_tokens(0, len(tokens), hashes)]
 
     def add(self, tokens, **options):
         request = self.request(tokens, **options)
@@ -138,8 +203,18 @@ class Rig:
     def run(self, tokens, **options):
         outcome = self.add(tokens, **options)
         self.finish()
-        assert len(outcome.tokens) == options.get("max_tokens", 1)
         return outcome
+
+    def state_of(self, request):
+        progress = self.planner._requests.get(request.request_id)
+        if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+            return "loading"
+        if request.status == RequestStatus.RUNNING:
+            (table,) = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
+            return "running" if self.planner._pins._pins.keys().isdisjoint(table) else "saving"
+        if progress and progress.lookup and not progress.lookup.stored_until.done():
+            return "looking up"
+        return "preempted" if request.status == RequestStatus.PREEMPTED else "queued"
 
     def step_until(self, condition, seconds=60):
         deadline = time.monotonic() + seconds
@@ -150,9 +225,18 @@ class Rig:
 
     def finish(self):
         self.step_until(lambda: not self.scheduler.has_requests())
-        while self._in_flight:
-            self._deliver()
-        assert self.held_blocks == 0
+        self.deliver_all()
+        self.check_idle()
+
+    def check_idle(self):
+        """Every request has its answer, and every job has ended once and left nothing behind."""
+        for outcome in self.outcomes.values():
+            if outcome.request.status != RequestStatus.FINISHED_ABORTED:
+                assert len(outcome.tokens) == outcome.request.max_tokens, "a request was lost"
+        assert self.held_blocks == 0, "blocks have leaked"
+        assert not any(self._unreported_loads.values())
+        assert not (self.runner._loads or self.runner._saves or self.planner._async_loads._holders)
+        assert self.planner._requests.keys().isdisjoint(self.outcomes)
 
     @property
     def held_blocks(self):
@@ -164,22 +248,50 @@ class Rig:
         for view in self.kv.values():
             view.zero_()
 
+    def stored(self, tokens):
+        with pools.connect() as session:
+            return session.exists(self.keys(tokens))
+
+    def before_next_load(self, action):
+        """Act between a lookup and its load."""
+        loader = self.runner._loader
+
+        def submit(*arguments):
+            del loader.submit
+            action()
+            return loader.submit(*arguments)
+
+        loader.submit = submit
+
+    def change_weights(self, weights, effect=compat.Effect.ALTERS_WEIGHTS):
+        with ExitStack() as stack:
+            for runner in self.runners:
+                stack.enter_context(runner._around_worker_call("the rig", effect))
+            self.forward.weights = weights
+
     def step(self):
         """Schedule and run one step. With async scheduling, its output arrives a step later."""
         step = self.scheduler.schedule()
-        plan, worker = step.kv_connector_metadata, self.worker
-        self.plans.append((list(plan.loads), plan.save))
-        worker.handle_preemptions(plan)
-        worker.bind_connector_metadata(plan)
+        metadata, worker = step.kv_connector_metadata, self.worker
+        plans = getattr(metadata, "metadata", [metadata])
+        self.plans.append((list(plans[self._ours].loads), plans[self._ours].save))
+        for runner, plan in zip(self.runners, plans, strict=True):
+            if runner._settings.load_async:
+                self._unreported_loads.update(span.request_id for span in plan.loads)
+        worker.handle_preemptions(metadata)
+        worker.bind_connector_metadata(metadata)
         if step.has_sync_kv_loads:
             worker.start_load_kv(None)
-        self.before_forward()
         ids = list(step.num_scheduled_tokens)
+        self.forward.begin_step()
+        self.before_forward()
         sampled = [self._forward(each, step.num_scheduled_tokens[each]) for each in ids]
+        self.after_forward()
         if not step.has_sync_kv_loads:
             worker.start_load_kv(None)
         worker.wait_for_save()
         results = worker.get_transfer_results(step.finished_req_ids)
+        self._unreported_loads.subtract(results.finished_recving)
         report = KVConnectorOutput(
             finished_recving=results.finished_recving,
             invalid_block_ids=worker.get_block_ids_with_load_errors(),
@@ -190,38 +302,27 @@ class Rig:
         if "req_id_to_index" in {each.name for each in fields(ModelRunnerOutput)}:
             output["req_id_to_index"] = {each: index for index, each in enumerate(ids)}
         self._in_flight.append((step, ModelRunnerOutput(**output)))
+        self.before_delivery()
         while len(self._in_flight) >= (self.config.max_concurrent_batches if ids else 1):
             self._deliver()
         return bool(ids)
 
+    def deliver_all(self):
+        while self._in_flight:
+            self._deliver()
+
     def _deliver(self):
+        if len(self._in_flight) == 1:
+            self.forward.catch_up()
         for outputs in self.scheduler.update_from_output(*self._in_flight.popleft()).values():
             for output in outputs.outputs:
                 assert set(output.new_token_ids) <= {SAMPLED_TOKEN}, "a token came from wrong KV"
                 self.outcomes[output.request_id].tokens += output.new_token_ids
 
     def _forward(self, request_id, count):
-        """Wrong KV spoils the new KV and the token, as it would in a model."""
-        request = self.scheduler.requests[request_id]
         self.outcomes[request_id].computed += count
-        end = request.num_computed_tokens
-        start = end - count
-        tokens = [*request.all_token_ids, *[SAMPLED_TOKEN] * 2][:end]
-        prefixes = itertools.accumulate(tokens, lambda state, token: (state * 31 + token) % 32749)
-        states = torch.tensor(list(prefixes))
         (table,) = self.scheduler.kv_cache_manager.get_block_ids(request_id)
-        positions = torch.arange(end)
-        blocks = torch.tensor(table)[positions // BLOCK].to(DEVICE)
-        slots = (positions % BLOCK).to(DEVICE)
-        is_right = True
-        for layer, view in enumerate(self.kv.values()):
-            words = view.view(torch.int16)
-            within_token = torch.arange(words[0, :, 0].numel()).view(words[0, :, 0].shape)
-            expected = ((states[:, None, None] + 999 * layer + within_token) % 32749).short()
-            expected = expected.to(DEVICE)
-            is_right &= torch.equal(words[blocks[:start], :, slots[:start]], expected[:start])
-            words[blocks[start:], :, slots[start:]] = expected[start:] + (not is_right)
-        return [SAMPLED_TOKEN + (not is_right)] if end >= request.num_tokens else []
+        return self.forward(self.scheduler.requests[request_id], table, count)
 
     def close(self):
         self.worker.shutdown()

@@ -27,9 +27,6 @@ MULTIPLIER_2 = 0x94D049BB133111EB
 class CopyStream(Protocol):
     """Runs the copies of one thread, apart from the model's work."""
 
-    def wait_for(self, marker: object) -> None:
-        """Hold later copies until the model has reached `marker`."""
-
     def start(self, table: Words, model_is_idle: bool = False) -> Callable[[], Words]:
         """Start a copy, and return a function that waits for it and gives each page's sum.
 
@@ -43,6 +40,11 @@ class CopyStream(Protocol):
 class Device(Protocol):
     def mark(self) -> object:
         """A marker for the end of the work that the model's thread has queued so far."""
+
+    def has_reached(self, marker: object) -> bool: ...
+
+    def seconds_between(self, first: object, second: object) -> float | None:
+        """None until the model has reached both markers."""
 
     def stream(self, max_pages: int) -> CopyStream: ...
 

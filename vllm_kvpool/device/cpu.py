@@ -1,5 +1,6 @@
 """The copy on the host, compiled by Numba (which vLLM brings) so that it frees the GIL."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -39,11 +40,6 @@ def _copy_pages(table: Words) -> Words:
 
 
 class CpuStream:
-    """The CPU's forward pass has ended when it returns, so there is nothing to order."""
-
-    def wait_for(self, marker: object) -> None:
-        pass
-
     def start(self, table: Words, model_is_idle: bool = False) -> Callable[[], Words]:
         sums = _copy_pages(table)
         return lambda: sums
@@ -53,8 +49,16 @@ class CpuStream:
 
 
 class CpuDevice:
-    def mark(self) -> None:
-        return None
+    """The CPU's forward pass has ended when it returns, so a marker is only a time."""
+
+    def mark(self) -> float:
+        return time.perf_counter()
+
+    def has_reached(self, marker: object) -> bool:
+        return True
+
+    def seconds_between(self, first: Any, second: Any) -> float | None:
+        return float(second - first)
 
     def stream(self, max_pages: int) -> CpuStream:
         return CpuStream()

@@ -6,7 +6,7 @@ The constants were measured on H100s whose link carries 55 GB/s.
 import ctypes
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -65,12 +65,8 @@ class CudaStream:
         ]
         self._turns = itertools.cycle(self._slots)
         # PyTorch may have handed over memory that the model's queued kernels still use.
-        self.wait_for(torch.cuda.current_stream(gpu).record_event())
-
-    def wait_for(self, marker: object) -> None:
-        assert isinstance(marker, torch.cuda.Event)
         for slot in self._slots:
-            slot.stream.wait_event(marker)
+            slot.stream.wait_stream(torch.cuda.current_stream(gpu))
 
     def start(self, table: Words, model_is_idle: bool = False) -> Callable[[], Words]:
         stream, *tables = next(self._turns)
@@ -124,7 +120,16 @@ class CudaDevice:
         self.stream(1).start(np.zeros((1, COLUMNS), np.uint64), model_is_idle=True)()
 
     def mark(self) -> object:
-        return torch.cuda.current_stream(self._gpu).record_event()
+        return torch.cuda.current_stream(self._gpu).record_event(
+            torch.cuda.Event(enable_timing=True)
+        )
+
+    def has_reached(self, marker: Any) -> bool:
+        torch.cuda.set_device(self._gpu)
+        return bool(marker.query())
+
+    def seconds_between(self, first: Any, second: Any) -> float | None:
+        return first.elapsed_time(second) / 1000 if second.query() else None
 
     def stream(self, max_pages: int) -> CudaStream:
         return CudaStream(self._gpu, max_pages, self._pinned_starts)

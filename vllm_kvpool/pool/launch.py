@@ -8,10 +8,11 @@ from contextlib import closing, suppress
 from filelock import FileLock
 
 from vllm_kvpool.config import MIN_POOL_BYTES, PoolSettings
-from vllm_kvpool.errors import PoolError, SetupError
+from vllm_kvpool.errors import PoolError, ServerGoneError, SetupError
 from vllm_kvpool.log import logger
 from vllm_kvpool.pool.client import Session
-from vllm_kvpool.pool.directory import ServerFiles
+from vllm_kvpool.pool.directory import ServerFiles, resolve_address
+from vllm_kvpool.pool.network import own_address_toward
 
 EXIT_BAD_SETUP = 2
 IDLE_SECONDS = 600
@@ -20,12 +21,15 @@ _START_SECONDS = 60
 
 def join_or_start(settings: PoolSettings) -> Session:
     files = ServerFiles(settings.master_server_address)
-    with suppress(PoolError):
+    with suppress(ServerGoneError):
         return Session(files)
+    if settings.master_server_address is not None:
+        # Much cheaper than a server that starts only to find the master gone.
+        own_address_toward(resolve_address(settings.master_server_address))
     try:
         # Of engines that start together, one starts the server and the rest find it.
         with FileLock(files.starting_lock, timeout=_START_SECONDS):
-            with suppress(PoolError):
+            with suppress(ServerGoneError):
                 return Session(files)
             _start_server(settings, files)
     except (OSError, subprocess.TimeoutExpired) as error:

@@ -15,6 +15,14 @@ from vllm_kvpool.pool.network import LOOPBACK, free_ports, own_address_toward
 
 _PR_SET_PDEATHSIG = 1
 _START_SECONDS = 20
+_TIMINGS = (
+    # Leased chunks cannot be evicted, so long leases crowd out new chunks. A lease need only
+    # outlast one piece of a get.
+    "--default_kv_lease_ttl=1000",
+    # Until these pass, the keys of a dead host or of a broken put can be neither read nor written.
+    "--client_ttl=4",
+    "--put_start_discard_timeout_sec=4",
+)
 
 
 class Master:
@@ -32,10 +40,7 @@ class Master:
         self._command += [f"--rpc_address={host}", f"--rpc_port={port}"]
         self._command += [f"--metrics_host={LOOPBACK}", f"--metrics_port={admin_port}"]
         self._command += ["--enable_metric_reporting=false"]
-        if ipaddress.ip_address(host).is_loopback:
-            # Leased chunks cannot be evicted, so long leases crowd out new chunks. A lease need
-            # only outlast one batch get, which is quick on one host.
-            self._command += ["--default_kv_lease_ttl=2000"]
+        self._command += _TIMINGS
         self._start()
 
     def _start(self) -> None:

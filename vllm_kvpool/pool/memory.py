@@ -16,6 +16,8 @@ from vllm_kvpool.errors import SetupError
 # The GPU's page tables for a pinned pool grow with it, so a default pool stays modest.
 MAX_DEFAULT_POOL_BYTES = 16 << 30
 _MADV_POPULATE_WRITE = 23
+_MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x4000
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -62,8 +64,9 @@ class Mapping:
         _libc.munmap(self.address, self.size)
 
     def set_aside(self) -> None:
-        """Free the pages but keep the addresses for good, so that a late write harms nothing."""
-        _libc.madvise(self.address, self.size, mmap.MADV_REMOVE)
+        """Let go of the file but keep the addresses for good, so a late write harms nothing."""
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED | _MAP_NORESERVE
+        _libc.mmap(self.address, self.size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
 
 
 def _cgroup_headrooms(root: Path) -> Iterator[int]:

@@ -18,11 +18,14 @@ SETTLED_FAILURES = frozenset({POOL_FULL, -600, -702, -703, -704, -707})
 _ENVIRONMENT = {
     "GLOG_minloglevel": "2",
     "MC_LOG_LEVEL": "ERROR",
-    "MC_RPC_TIMEOUT_MS": "2000",
+    "MC_RPC_TIMEOUT_MS": "1000",
     "MC_STORE_CLIENT_SETUP_RETRIES": "2",
     "MC_STORE_MEMCPY": "1",
     "MC_TCP_SLICE_SIZE": str(4 << 20),
     "MC_NUM_TCP_IO_THREADS": "4",
+    # A call to a host that has stopped spins on a core until it fails.
+    "MC_TCP_STATUS_TIMEOUT_SEC": "2",
+    "MC_TCP_PROGRESS_TIMEOUT_SEC": "2",
 }
 _LIBRARY_REMEDIES = {
     "libibverbs": "the system package libibverbs1 (Debian, Ubuntu) or libibverbs",

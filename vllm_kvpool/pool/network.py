@@ -2,6 +2,7 @@
 
 import ctypes
 import fcntl
+import ipaddress
 import os
 import socket
 import struct
@@ -49,10 +50,17 @@ def enter_private_network() -> bool:
 
 
 def confine_listeners_to_loopback() -> None:
+    ports = set()
     for listener in psutil.Process().net_connections("tcp"):
         if listener.status == psutil.CONN_LISTEN:
+            ports.add(listener.laddr.port)
             with socket.fromfd(listener.fd, listener.family, listener.type) as duplicate:
                 duplicate.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+    for each in psutil.Process().net_connections("tcp"):
+        if each.raddr and each.laddr.port in ports:
+            peer = ipaddress.ip_address(each.raddr.ip.removeprefix("::ffff:"))
+            if not peer.is_loopback:
+                raise PoolError(f"{peer} connected to Mooncake before its ports were confined")
 
 
 def free_ports(count: int) -> list[int]:

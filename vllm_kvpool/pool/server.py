@@ -4,14 +4,10 @@ Mooncake's client installs signal handlers, is not fork-safe, and can block for 
 late. In a process of its own, none of that reaches an engine.
 """
 
-import dataclasses
-import functools
 import ipaddress
 import os
 import signal
 import socket
-import threading
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -22,10 +18,11 @@ from filelock import FileLock, Timeout
 from vllm_kvpool.config import ServerSettings
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.log import logger
-from vllm_kvpool.pool import network, wire
+from vllm_kvpool.pool import network
 from vllm_kvpool.pool.directory import ServerFiles, resolve_address
+from vllm_kvpool.pool.engines import Engines
 from vllm_kvpool.pool.master import Master
-from vllm_kvpool.pool.memory import Mapping, available_bytes, choose_pool_bytes
+from vllm_kvpool.pool.memory import available_bytes, choose_pool_bytes
 from vllm_kvpool.pool.mooncake_client import import_mooncake
 from vllm_kvpool.pool.store import Store
 
@@ -46,7 +43,7 @@ def serve(settings: ServerSettings, on_ready: Callable[[], object]) -> NoReturn:
         except Timeout:
             raise PoolError(f"a pool server is already running at {files.socket}") from None
         store, master = _join_mooncake(settings, stack)
-        engines = _Engines(store, on_demand=settings.idle_timeout is not None)
+        engines = Engines(store, on_demand=settings.idle_timeout is not None)
         stack.callback(engines.close)
         listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         files.socket.unlink(missing_ok=True)
@@ -99,68 +96,3 @@ def _join_mooncake(settings: ServerSettings, stack: ExitStack) -> tuple[Store, M
         network.confine_listeners_to_loopback()
         logger.info("Mooncake listens on loopback, where other users of this host can reach it.")
     return store, master
-
-
-class _Engines:
-    """The open connections, each served by a thread. A killed engine's close with it."""
-
-    def __init__(self, store: Store, on_demand: bool) -> None:
-        self._store = store
-        parts = store.segment.parts if store.segment else 0
-        self._greeting = wire.Greeting(wire.VERSION, os.getpid(), on_demand, parts)
-        self._threads: dict[socket.socket, threading.Thread] = {}
-        self._last_seen = time.monotonic()
-
-    def admit(self, connection: socket.socket) -> None:
-        thread = threading.Thread(target=self._attend, args=(connection,), daemon=True)
-        self._threads[connection] = thread
-        thread.start()
-
-    def idle_seconds(self) -> float:
-        return 0 if self._threads else time.monotonic() - self._last_seen
-
-    def _attend(self, connection: socket.socket) -> None:
-        conversation = wire.Wire(connection)
-        staging = None
-        settled = True
-        try:
-            operations: dict[str, Callable[..., object]] = {
-                "exists": self._store.exists,
-                "locate": self._store.locate,
-                "remove": self._store.remove,
-            }
-            if (file := conversation.receive_file()) is not None:
-                staging = Mapping.adopt(file)
-                self._store.attach(staging)
-                operations["get"] = functools.partial(self._store.get, staging)
-                operations["put"] = functools.partial(self._store.put, staging)
-            conversation.send_file(self._store.segment.file if self._store.segment else None)
-            conversation.send(dataclasses.asdict(self._greeting))
-            while True:
-                operation, *arguments = conversation.receive()
-                settled = operation not in ("get", "put")
-                result = operations[operation](*arguments)
-                settled = True
-                conversation.send({"result": result})
-        except PoolError as error:
-            logger.warning("%s", error)
-            with suppress(OSError):
-                conversation.send({"error": str(error)})
-        except OSError:
-            pass  # The engine has gone.
-        finally:
-            conversation.close()
-            if staging is not None:
-                self._store.detach(staging)
-                # After a failed transfer Mooncake may still write, at any later time.
-                staging.close() if settled else staging.set_aside()
-            self._last_seen = time.monotonic()
-            del self._threads[connection]
-
-    def close(self) -> None:
-        """End the conversations first: a call into a closed Mooncake client crashes."""
-        deadline = time.monotonic() + _HANDOVER_SECONDS / 2
-        for connection, thread in list(self._threads.items()):
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
-            thread.join(max(0, deadline - time.monotonic()))

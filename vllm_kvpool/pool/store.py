@@ -3,22 +3,24 @@
 import itertools
 import os
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 
 from vllm_kvpool.config import PoolSettings
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool import wire
 from vllm_kvpool.pool.memory import Mapping
-from vllm_kvpool.pool.mooncake_client import OK, POOL_FULL, SETTLED_FAILURES, MooncakeClient
+from vllm_kvpool.pool.mooncake_client import OK, POOL_FULL, MooncakeClient
+from vllm_kvpool.pool.recency import Recency
 from vllm_kvpool.pool.segment import Segment
+from vllm_kvpool.pool.transfer import Transfer
 
 _MAX_CLIENTS = 4
 _MIN_PART_BYTES = 512 << 20
-# A put into a full pool is refused at once, and the master evicts within tens of milliseconds.
-_FULL_POOL_PAUSES = (0.015, 0.015, 0.03, 0.03, 0.06, 0.1, 0.1)
+# A put into a full pool is refused at once, and the master looks for victims every 10 ms.
+_EVICTION_SECONDS = 0.015
+_MAX_FRUITLESS_PUTS = 2
 
-_Transfer = Callable[[MooncakeClient, list[str], list[int], int], list[int]]
+Beat = Callable[[], object]
 
 
 class Store:
@@ -32,6 +34,7 @@ class Store:
         self._clients = self._readers + self._writers
         self.segment = Segment(size, self._writers) if size else None
         self._turns = itertools.count()
+        self.recency = Recency(self.exists)
 
     def attach(self, staging: Mapping) -> None:
         for client in self._clients:
@@ -59,55 +62,44 @@ class Store:
             self.remove(wrong_size)  # Or it would block the next save for ever.
         return [offsets.get(key, wire.MISSING) for key in keys]
 
-    def get(self, staging: Mapping, keys: list[str], size: int) -> list[bool]:
-        slots = _slots(staging, keys, size)
-        results = self._spread(MooncakeClient.get, self._readers, slots, size)
+    def get(
+        self, staging: Mapping, beat: Beat, keys: list[str], size: int, slots: list[int]
+    ) -> list[bool]:
+        transfer = Transfer(_addresses(staging, keys, size, slots), size, is_put=False)
+        results = transfer.run(self._in_turn(self._readers), beat)
         return [results[key] == size for key in keys]
 
-    def put(self, staging: Mapping, keys: list[str], size: int) -> list[bool]:
-        slots = _slots(staging, keys, size)
-        results = self._spread(MooncakeClient.put, self._writers, slots, size)
-        for pause in _FULL_POOL_PAUSES:
-            if refused := {key: slots[key] for key in keys if results[key] == POOL_FULL}:
-                time.sleep(pause)
-                results |= self._spread(MooncakeClient.put, self._writers, refused, size)
-        return [results[key] == OK for key in keys]
+    def put(
+        self, staging: Mapping, beat: Beat, keys: list[str], size: int, slots: list[int]
+    ) -> list[bool]:
+        """Goes on for as long as eviction makes room."""
+        waiting = _addresses(staging, keys, size, slots)
+        results: dict[str, int] = {}
+        fruitless = 0
+        while True:
+            results |= Transfer(waiting, size, is_put=True).run(self._in_turn(self._writers), beat)
+            refused = {key: at for key, at in waiting.items() if results[key] == POOL_FULL}
+            fruitless = fruitless + 1 if len(refused) == len(waiting) else 0
+            if not refused or fruitless > _MAX_FRUITLESS_PUTS:
+                return [results[key] == OK for key in keys]
+            waiting = refused
+            time.sleep(_EVICTION_SECONDS)
 
-    def _spread(
-        self,
-        transfer: _Transfer,
-        clients: Sequence[MooncakeClient],
-        slots: dict[str, int],
-        size: int,
-    ) -> dict[str, int]:
-        keys, turn = list(slots), next(self._turns)
-        count = min(len(clients), len(keys))
-
-        def run(index: int) -> dict[str, int]:
-            client = clients[(turn + index) % len(clients)]
-            share = keys[index::count]
-            results = transfer(client, share, [slots[key] for key in share], size)
-            return dict(zip(share, results, strict=True))
-
-        # Threads of its own, so that a call stuck on a dead host holds up no other.
-        with ThreadPoolExecutor(len(clients)) as threads:
-            shares = list(threads.map(run, range(count)))
-        results = {key: result for share in shares for key, result in share.items()}
-        for result in results.values():
-            if result < OK and result not in SETTLED_FAILURES:
-                raise PoolError(f"a Mooncake transfer failed ({result})")
-        return results
+    def _in_turn(self, clients: list[MooncakeClient]) -> list[MooncakeClient]:
+        first = next(self._turns) % len(clients)
+        return clients[first:] + clients[:first]
 
     def close(self) -> None:
         """Leave the cluster, so that this host's chunks stop looking present at once."""
+        self.recency.close()
         if self.segment is not None:
             self.segment.close()
         for client in self._writers:
             client.close()
 
 
-def _slots(staging: Mapping, keys: list[str], size: int) -> dict[str, int]:
-    slots = {key: staging.address + index * size for index, key in enumerate(keys)}
-    if len(slots) != len(keys) or not 0 < size * len(keys) <= staging.size:
+def _addresses(staging: Mapping, keys: list[str], size: int, slots: list[int]) -> dict[str, int]:
+    fit = size > 0 and all(0 <= slot < staging.size // size for slot in slots)
+    if not fit or len(set(keys)) != len(slots):
         raise PoolError("a batch must have distinct keys and fit in staging")
-    return slots
+    return {key: staging.address + slot * size for key, slot in zip(keys, slots, strict=True)}

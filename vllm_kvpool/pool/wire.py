@@ -2,16 +2,20 @@
 
 The engine opens with its staging file, if any, and the server answers with its segment file and
 a `Greeting`. Then each request is a JSON line `[operation, *arguments]`, and each reply a JSON
-line `{"result": ...}`, or `{"error": ...}`, which ends the conversation.
+line `{"result": ...}`, or `{"error": ...}`, which ends the conversation. While a transfer goes on,
+the server sends `{}` now and then, since an engine takes silence for a fault.
 """
 
 import json
 import os
 import socket
+import time
 from dataclasses import dataclass
 from typing import Any
 
-VERSION = 1
+VERSION = 2
+
+BEAT_SECONDS = 0.1
 
 # Answers of `locate` that are not offsets into the segment.
 ELSEWHERE = -1
@@ -32,6 +36,7 @@ class Wire:
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._lines = connection.makefile("rb")
+        self._last_line_at = 0.0
 
     def send_file(self, file: int | None) -> None:
         socket.send_fds(self._socket, [b"f"], [] if file is None else [file])
@@ -46,8 +51,15 @@ class Wire:
     def send(self, message: object) -> None:
         self._socket.sendall(json.dumps(message).encode() + b"\n", socket.MSG_NOSIGNAL)
 
+    def beat(self) -> None:
+        """Show that the reply is on its way, if the other side has waited for a while."""
+        if time.monotonic() - self._last_line_at > BEAT_SECONDS:
+            self._last_line_at = time.monotonic()
+            self.send({})
+
     def receive(self) -> Any:
         line = self._lines.readline()
+        self._last_line_at = time.monotonic()
         if not line.endswith(b"\n"):
             raise ConnectionError("the connection was closed")
         return json.loads(line)

@@ -10,12 +10,14 @@ from vllm_kvpool.background import Lane
 from vllm_kvpool.config import PoolSettings
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.keys import ChunkedTokenDatabase
-from vllm_kvpool.pool.client import QUERY_SECONDS, Link, Session
+from vllm_kvpool.pool.client import Session
 from vllm_kvpool.pool.directory import ServerFiles
 from vllm_kvpool.pool.launch import join_or_start
+from vllm_kvpool.pool.link import Link
 
 # Most lookups take less than this, and waiting for one spares its request a whole step.
 _WAIT_SECONDS_PER_STEP = 0.003
+_DEADLINE_SECONDS = 0.6
 # A miss usually shows in the first batch, and then the other keys are never built.
 _FIRST_BATCH_CHUNKS = 512
 _BATCH_CHUNKS = 4096
@@ -25,7 +27,7 @@ _BATCH_CHUNKS = 4096
 class Lookup:
     start: int
     stored_until: Future[int | None]
-    deadline: float
+    began: float
 
 
 class Lookups:
@@ -36,32 +38,39 @@ class Lookups:
         self._may_start_server = True
         self._wait_seconds = _WAIT_SECONDS_PER_STEP
         self._link = Link("lookups", self._open_session)
-        self._lane = Lane("kvpool-lookup", self._link.refresh, self._link.close)
+        self._lane = Lane("kvpool-lookup", self._link.tend, self._link.close)
+        self._lane.submit(self._link.tend).result()
 
     def _open_session(self) -> Session:
-        if not self._may_start_server:
-            return Session(ServerFiles(self._settings.master_server_address))
-        session = join_or_start(self._settings)
-        # Starting a server in place of the operator's would keep theirs from coming back.
-        self._may_start_server = session.greeting.on_demand
+        if self._may_start_server:
+            session = join_or_start(self._settings)
+            # Starting a server in place of the operator's would keep theirs from coming back.
+            self._may_start_server = session.greeting.on_demand
+        else:
+            session = Session(ServerFiles(self._settings.master_server_address))
+        session.probe()
         return session
 
     def begin(
         self, database: ChunkedTokenDatabase, start: int, end: int, hashes: Sequence[bytes]
-    ) -> Lookup:
+    ) -> Lookup | None:
+        """None while the pool is down."""
+        if not self._link.is_up:
+            return None
         future = self._lane.submit(lambda: self._stored_until(database, start, end, hashes))
-        return Lookup(start, future, time.monotonic() + QUERY_SECONDS)
+        lookup = Lookup(start, future, time.monotonic())
+        # The only wait, so that a slow pool does not lengthen every step until it answers.
+        if self._wait_seconds > 0:
+            wait([future], self._wait_seconds)
+            self._wait_seconds -= time.monotonic() - lookup.began
+        return lookup
 
     def result(self, lookup: Lookup) -> int | None:
         """The token up to which the pool has every chunk, or None if it is yet to answer."""
         future = lookup.stored_until
-        if not future.done() and self._wait_seconds > 0:
-            began = time.monotonic()
-            wait([future], self._wait_seconds)
-            self._wait_seconds -= time.monotonic() - began
-        if future.done() and not future.cancelled():
-            return future.result() or 0
-        if time.monotonic() < lookup.deadline and not self._link.is_resting:
+        if future.done():
+            return 0 if future.cancelled() else future.result() or 0
+        if time.monotonic() < lookup.began + _DEADLINE_SECONDS and self._link.is_up:
             return None
         future.cancel()
         return 0

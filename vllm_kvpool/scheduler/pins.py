@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from vllm_kvpool import compat
-
 if TYPE_CHECKING:
     from vllm.v1.core.block_pool import BlockPool
 
@@ -18,7 +16,6 @@ class BlockPins:
         self._job_ids = itertools.count()
         self._jobs: dict[int, list[int]] = {}
         self._pins: Counter[int] = Counter()
-        compat.around_prefix_cache_reset(pool, self._lifted)
 
     def __bool__(self) -> bool:
         return bool(self._jobs)
@@ -48,7 +45,7 @@ class BlockPins:
         self._pool.free_blocks(self._pool.blocks[block_id] for block_id in reversed(block_ids))
 
     @contextmanager
-    def _lifted(self) -> Iterator[None]:
+    def lifted(self) -> Iterator[None]:
         """vLLM refuses a reset while any block is held, but a reset only forgets hashes."""
         block_ids = list(self._pins.elements())
         self._let_go(block_ids)

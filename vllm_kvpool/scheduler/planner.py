@@ -1,6 +1,6 @@
 """Decides each step's loads and saves. Runs on the scheduler's thread alone."""
 
-from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -8,16 +8,18 @@ from vllm.config import VllmConfig
 
 from vllm_kvpool import compat
 from vllm_kvpool.config import ConnectorSettings
-from vllm_kvpool.jobs import SaveJob, Span, StepPlan, WorkerReport
-from vllm_kvpool.keys import ChunkedTokenDatabase
+from vllm_kvpool.jobs import SaveJob, Span, StepPlan, WorkerReport, WorkerState
 from vllm_kvpool.metrics import Counters
+from vllm_kvpool.scheduler.async_loads import AsyncLoads
 from vllm_kvpool.scheduler.lookup import Lookup, Lookups
 from vllm_kvpool.scheduler.pins import BlockPins
+from vllm_kvpool.scheduler.policy import LoadPolicy
+from vllm_kvpool.scheduler.sync_loads import SyncLoads
 
 if TYPE_CHECKING:
-    from vllm.v1.core.block_pool import BlockPool
-    from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+    from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
     from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.outputs import KVConnectorOutput
     from vllm.v1.request import Request
 
 
@@ -27,9 +29,11 @@ class _Progress:
     may_load: bool
     lookup: Lookup | None = None
     local_tokens: int = 0
+    declined_tokens: int = 0
     saved_until: int = 0
     deferred_tokens: int = 0
-    """Computed, but left for a later step because too many blocks were pinned."""
+    """Computed, but left for a later step."""
+    has_refreshed: bool = False
 
 
 class Planner:
@@ -40,24 +44,37 @@ class Planner:
         self._loads_in_step = self._loads and not settings.load_async
         self._counters = counters
         self._lookups = Lookups(settings)
+        self._policy = LoadPolicy(settings.load_policy == "always")
+        self._steps_in_flight = config.max_concurrent_batches
         self._has_heard_from_worker = False
-        self._database: ChunkedTokenDatabase | None = None
+        self._worker = WorkerState(database=None)
         self._requests: dict[str, _Progress] = {}
         self._new_loads: list[Span] = []
         self._admitted: set[str] = set()
-        self._bad_steps_seen = 0
-        # The block tables of the prefills in each step that may still be in flight.
-        self._recent_prefills: deque[dict[str, list[int]]] = deque(
-            maxlen=config.max_concurrent_batches
-        )
+        self._offers: list[_Progress] = []
+        self._idle_steps = 0
+        self._cache_is_empty = True
 
-    def bind(self, pool: "BlockPool") -> None:
-        self._pool = pool
-        self._pins = BlockPins(pool)
+    def bind(self, manager: "KVCacheManager") -> None:
+        self._pins = BlockPins(manager.block_pool)
+        self._async_loads = AsyncLoads(manager, self._pins)
+        self._sync_loads = SyncLoads(manager.block_pool, self._steps_in_flight)
+        compat.intercept_prefix_cache_reset(manager, self._reset_prefix_cache)
+
+    def _reset_prefix_cache(self, reset: Callable[[], bool]) -> bool:
+        self._async_loads.undo_all()
+        with self._pins.lifted():
+            is_reset = reset()
+        self._cache_is_empty |= is_reset
+        return is_reset
 
     @property
     def has_pinned_blocks(self) -> bool:
         return bool(self._pins)
+
+    @property
+    def awaits_worker(self) -> bool:
+        return self.has_pinned_blocks or self._async_loads.any_in_flight
 
     def _progress(self, request: "Request") -> _Progress:
         if request.request_id not in self._requests:
@@ -68,7 +85,7 @@ class Planner:
         """Tokens that the pool can add to a local hit, or None to be asked again next step."""
         if not self._has_heard_from_worker:
             return None  # The next step, empty or not, brings the engine's identity.
-        database, progress = self._database, self._progress(request)
+        database, progress = self._worker.database, self._progress(request)
         if database is None:
             return 0
         if self._loads_in_step and self._is_arriving(request, local_tokens, database.block_size):
@@ -83,8 +100,14 @@ class Planner:
         if progress.lookup is None or progress.lookup.start > local_tokens:
             hashes = list(request.block_hashes)
             progress.lookup = self._lookups.begin(database, local_tokens, end, hashes)
-        stored_until = self._lookups.result(progress.lookup)
-        return None if stored_until is None else max(0, min(stored_until, end) - local_tokens)
+        stored_until = self._lookups.result(progress.lookup) if progress.lookup else 0
+        if stored_until is None:
+            return None
+        stored = max(0, min(stored_until, end) - local_tokens)
+        progress.declined_tokens = stored - self._policy.worth_loading(stored, database.chunk_size)
+        if stored > progress.declined_tokens:
+            self._offers.append(progress)
+        return stored - progress.declined_tokens
 
     def _is_arriving(self, request: "Request", local_tokens: int, block_size: int) -> bool:
         """Whether the local hit has blocks that this very step is to load."""
@@ -99,40 +122,70 @@ class Planner:
         progress = self._progress(request)
         progress.lookup = None  # After a preemption the pool is asked afresh.
         self._admitted.add(request.request_id)
+        self._async_loads.leave(request)
+        self._counters.add(declined_load_tokens=progress.declined_tokens)
+        progress.declined_tokens = 0
         if tokens_to_load:
+            self._policy.note_load()
+            if not self._loads_in_step:
+                self._async_loads.begin(request)
             start, end = progress.local_tokens, progress.local_tokens + tokens_to_load
             self._new_loads.append(self._span(request, start, end, blocks.get_block_ids()[0]))
             if start <= progress.saved_until:
                 progress.saved_until = max(progress.saved_until, end)
 
     def _span(self, request: "Request", start: int, end: int, block_ids: list[int]) -> Span:
-        assert self._database is not None
-        chunks = self._database.process_tokens(start, end, request.block_hashes)
-        return Span(request.request_id, start, end, [chunk.key for chunk in chunks], block_ids)
+        return Span(request.request_id, start, end, self._keys(request, start, end), block_ids)
+
+    def _keys(self, request: "Request", start: int, end: int) -> list[str]:
+        assert self._worker.database is not None
+        chunks = self._worker.database.process_tokens(start, end, request.block_hashes)
+        return [chunk.key for chunk in chunks]
 
     def plan_step(self, step: "SchedulerOutput") -> StepPlan:
-        if self._loads_in_step:
-            self._recent_prefills.append(
-                {
-                    request_id: _block_table(step, request_id)
-                    for request_id, tokens in step.num_scheduled_tokens.items()
-                    if tokens > 1 or request_id in self._admitted
-                }
-            )
-        has_forward = step.total_num_scheduled_tokens > 0
-        plan = StepPlan(self._new_loads, self._plan_save(step), has_forward, self._bad_steps_seen)
-        self._new_loads, self._admitted = [], set()
+        if self._loads_in_step or self._worker.has_neighbours:
+            prefills = {
+                request_id: _block_table(step, request_id)
+                for request_id, tokens in step.num_scheduled_tokens.items()
+                if tokens > 1 or request_id in self._admitted
+            }
+            self._sync_loads.add_step(step.has_sync_kv_loads, prefills)
+        plan = StepPlan(
+            self._new_loads,
+            tokens=step.total_num_scheduled_tokens,
+            cache_was_empty=self._cache_is_empty,
+            bad_steps_seen=self._worker.bad_steps,
+        )
+        if database := self._worker.database:
+            plan.identity = database.identity
+            self._plan_prompts(step, plan, database.chunk_size, database.block_size)
+        self._cache_is_empty &= not self._admitted
+        self._withdraw_stuck_offers(is_busy=plan.tokens > 0 or self.awaits_worker)
+        self._new_loads, self._admitted, self._offers = [], set(), []
         self._lookups.end_step()
         return plan
 
-    def _plan_save(self, step: "SchedulerOutput") -> SaveJob | None:
+    def _withdraw_stuck_offers(self, is_busy: bool) -> None:
+        """A hit that an idle engine does not take would block the queue for ever.
+
+        vLLM admits no load into blocks that it has reserved, even for a request further back.
+        """
+        self._idle_steps = 0 if is_busy or not self._offers else self._idle_steps + 1
+        if self._idle_steps > self._steps_in_flight:
+            for progress in self._offers:
+                progress.may_load = False
+
+    def _plan_prompts(
+        self, step: "SchedulerOutput", plan: StepPlan, chunk_size: int, block_size: int
+    ) -> None:
         """Save each prompt's chunks in the step that completes them.
 
         That includes a local hit, without which the rest would be of no use to other engines.
         """
-        if self._database is None or not self._saves:
-            return None
-        chunk_size, block_size = self._database.chunk_size, self._database.block_size
+        # Our worker knows when its own load has failed, but not when a neighbour's has.
+        may_save = self._pins.has_room and not (
+            self._worker.has_neighbours and self._sync_loads.any_in_flight
+        )
         spans: list[Span] = []
         block_ids: list[int] = []
         for request_id, tokens in step.num_scheduled_tokens.items():
@@ -140,48 +193,48 @@ class Planner:
             if progress is None:
                 continue
             request = progress.request
-            end = min(request.num_computed_tokens + tokens, request.num_prompt_tokens)
-            end -= end % chunk_size
-            if end <= progress.saved_until:
-                continue
-            start = progress.saved_until - progress.saved_until % chunk_size
-            if not self._pins.has_room:
-                progress.deferred_tokens = end - start
-                continue
-            progress.saved_until, progress.deferred_tokens = end, 0
-            table = _block_table(step, request_id)
-            spans.append(self._span(request, start, end, table))
-            block_ids += table[start // block_size : end // block_size]
-        return SaveJob(self._pins.pin(block_ids), spans) if spans else None
+            whole = request.num_prompt_tokens - request.num_prompt_tokens % chunk_size
+            end = min(request.num_computed_tokens + tokens, whole) // chunk_size * chunk_size
+            if self._saves and end > progress.saved_until:
+                start = progress.saved_until - progress.saved_until % chunk_size
+                if not may_save:
+                    progress.deferred_tokens = end - start
+                    continue
+                progress.saved_until, progress.deferred_tokens = end, 0
+                progress.has_refreshed = False
+                table = _block_table(step, request_id)
+                spans.append(self._span(request, start, end, table))
+                block_ids += table[start // block_size : end // block_size]
+            if 0 < end == whole and not progress.has_refreshed:
+                progress.has_refreshed = True
+                plan.used_prefixes.append(self._keys(request, 0, end))
+        if spans:
+            plan.save = SaveJob(self._pins.pin(block_ids), spans)
 
-    def take_report(self, report: WorkerReport, invalid_blocks: set[int]) -> None:
-        self._has_heard_from_worker = True
-        self._database = report.database
+    def take_output(self, output: "KVConnectorOutput") -> None:
+        self._async_loads.arrive(output.finished_recving or ())
+        if output.invalid_block_ids:
+            for request_id in self._sync_loads.repair(output.invalid_block_ids):
+                if progress := self._requests.get(request_id):
+                    progress.saved_until = 0  # The worker dropped every save of those steps.
+        if isinstance(report := output.kv_connector_worker_meta, WorkerReport):
+            self._take_report(report)
+
+    def _take_report(self, report: WorkerReport) -> None:
+        if report.state.database != self._worker.database:
+            for each in self._requests.values():
+                each.lookup, each.saved_until = None, 0
+        self._has_heard_from_worker, self._worker = True, report.state
+        self._policy.take_rate(report.state.slow_load_rate)
         for job_id in report.released_saves:
             self._pins.release(job_id)
-        if report.bad_steps > self._bad_steps_seen:
-            self._bad_steps_seen = report.bad_steps
-            self._repair_bad_step(invalid_blocks)
         for request_id in report.failed_requests:
             if progress := self._requests.get(request_id):
                 # Offered the same hit again, it would fail for ever; its save mends the pool.
                 progress.may_load, progress.saved_until = False, 0
 
-    def _repair_bad_step(self, invalid_blocks: set[int]) -> None:
-        """Undo the effects of a forward pass that read blocks which never arrived.
-
-        Those blocks, and all computed from them, are in vLLM's prefix cache already. It evicts
-        them only for requests that still run, and on 0.32 not at all.
-        """
-        for prefills in self._recent_prefills:
-            for request_id, table in prefills.items():
-                first = next((i for i, block in enumerate(table) if block in invalid_blocks), None)
-                if first is not None:
-                    self._pool.evict_blocks(set(table[first:]))
-                if progress := self._requests.get(request_id):
-                    progress.saved_until = 0  # The worker dropped every save of these steps.
-
     def forget(self, request: "Request") -> None:
+        self._async_loads.leave(request)
         if progress := self._requests.pop(request.request_id, None):
             self._counters.add(dropped_save_tokens=progress.deferred_tokens)
             if progress.lookup is not None:

@@ -15,7 +15,7 @@ from vllm_kvpool.errors import PoolError, ServerGoneError
 from vllm_kvpool.jobs import Span
 from vllm_kvpool.log import logger
 from vllm_kvpool.pool import wire
-from vllm_kvpool.worker.mover import Mover
+from vllm_kvpool.worker.mover import Mover, skipped
 from vllm_kvpool.worker.pinned import PinnedSegment, PinnedSession
 
 
@@ -24,6 +24,12 @@ class _Batch(NamedTuple):
 
     chunks: NDArray[np.intp]
     objects: Words
+
+
+class Loaded(NamedTuple):
+    good_until: list[int]
+    """For each span, the token up to which it arrived."""
+    seconds: float
 
 
 class Loader(Mover):
@@ -59,21 +65,23 @@ class Loader(Mover):
         super()._cleanup()
         self._drop_segment()
 
-    def submit(self, spans: Sequence[Span], after: object) -> Future[list[int] | None]:
-        """Load the spans together. The result is the token up to which each one is good."""
-        return self.lane.submit(lambda: self._load(spans, after))
+    def submit(self, spans: Sequence[Span], after: object) -> Future[Loaded | None]:
+        """Load the spans together. The result is None if nothing was tried."""
+        if not self._link.is_up:
+            return skipped()
+        return self.lane.submit(lambda: self._load(spans) if self._await_model(after) else None)
 
-    def _load(self, spans: Sequence[Span], after: object) -> list[int]:
-        began = time.perf_counter_ns()
+    def _load(self, spans: Sequence[Span]) -> Loaded:
+        began = time.perf_counter()
         keys = [key for span in spans for key in span.keys]
         is_good = np.zeros(len(keys), bool)
         try:
             with suppress(PoolError), self._link.session() as session:
-                self._stream.wait_for(after)
                 self._copy_in(session, keys, self._format.pages(spans), is_good)
         finally:
             self._stream.drain()  # vLLM may reuse the blocks as soon as it hears of the load.
-            self._counters.add(load_microseconds=(time.perf_counter_ns() - began) // 1000)
+        seconds = time.perf_counter() - began
+        self._counters.add(load_microseconds=int(seconds * 1e6))
 
         good_until, first, size = [], 0, self._format.chunk_size
         for span in spans:
@@ -81,7 +89,7 @@ class Loader(Mover):
             end = (span.start // size + good_chunks) * size
             good_until.append(max(span.start, min(span.end, end)))
             first += len(span.keys)
-        return good_until
+        return Loaded(good_until, seconds)
 
     def _copy_in(
         self, session: PinnedSession, keys: list[str], pages: Words, is_good: NDArray[np.bool_]

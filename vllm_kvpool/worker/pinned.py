@@ -28,6 +28,7 @@ class PinnedSession(Session):
 
     def __init__(self, master_address: str | None, device: Device, stream: CopyStream) -> None:
         super().__init__(ServerFiles(master_address), STAGING_BYTES)
+        self.probe()  # Before the pinning, which holds up the model's own calls to the driver.
         if not _pin(device, self.staging_address, STAGING_BYTES):
             self.close()
             raise PoolError("the device refused to pin staging memory")

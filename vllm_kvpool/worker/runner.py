@@ -1,25 +1,31 @@
 """Carries out each step's plan and reports on it. Runs on the model's thread alone."""
 
+from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 from vllm.config import VllmConfig
 
 from vllm_kvpool import compat
+from vllm_kvpool.compat import Effect
 from vllm_kvpool.config import ConnectorSettings
 from vllm_kvpool.device import open_device
-from vllm_kvpool.jobs import Span, StepPlan, WorkerReport
-from vllm_kvpool.keys.identity import engine_identity
+from vllm_kvpool.jobs import Span, StepPlan, WorkerReport, WorkerState
+from vllm_kvpool.keys.identity import EngineIdentity
 from vllm_kvpool.keys.token_database import ChunkedTokenDatabase, default_chunk_size
 from vllm_kvpool.log import logger
 from vllm_kvpool.metrics import Counters
 from vllm_kvpool.pool.directory import private_directory
 from vllm_kvpool.pool.launch import meet_pool
+from vllm_kvpool.support import has_neighbours
 from vllm_kvpool.worker import chunk_format
 from vllm_kvpool.worker.layout import PageLayout
-from vllm_kvpool.worker.loader import Loader
-from vllm_kvpool.worker.mover import Mover
+from vllm_kvpool.worker.loader import Loaded, Loader
+from vllm_kvpool.worker.mover import Mover, skipped
+from vllm_kvpool.worker.pace import MIN_STEP_TOKENS, Pace
 from vllm_kvpool.worker.saver import Saver
 
 if TYPE_CHECKING:
@@ -34,22 +40,26 @@ class Runner:
         settings: ConnectorSettings,
         counters: Counters,
     ) -> None:
+        assert config.kv_transfer_config is not None
         self._config = config
+        self._role = config.kv_transfer_config
         self._cache = cache
         self._settings = settings
         self._counters = counters
         self._database: ChunkedTokenDatabase | None = None
         self._movers: list[Mover] = []
         self._plan = StepPlan()
+        self._keys_are_current = self._is_timed = False
         self._before_forward: object = None
-        self._loads: list[tuple[Span, Future[list[int] | None]]] = []
+        self._loads: list[tuple[Span, Future[Loaded | None]]] = []
         self._saves: dict[int, Future[None]] = {}
         self._invalid_blocks: set[int] = set()
         self._failed_requests: list[str] = []
         self._bad_steps = 0
-        self._has_news = True
+        self._reported: WorkerState | None = None
 
     def register(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self._has_neighbours = has_neighbours(self._config)
         (group,) = self._cache.kv_cache_groups
         block_size, settings = compat.block_size(group), self._settings
         # Layers that share KV are the same view under another name.
@@ -62,41 +72,71 @@ class Runner:
             "device": device.type,
             "pages": list(zip(names, layout.byte_orders, strict=True)),
         }
-        identity = engine_identity(self._config, storage, private_directory() / "digests")
+        self._identity = EngineIdentity(self._config, storage, private_directory() / "digests")
         chunk_size = settings.chunk_size or default_chunk_size(block_size, layout.block_bytes)
-        database = ChunkedTokenDatabase(
-            identity or "", block_size, chunk_size, settings.cache_prefix
-        )
-        self._database = database if identity else None
+        self._unnamed = ChunkedTokenDatabase("", block_size, chunk_size, settings.cache_prefix)
         self._format = chunk_format.ChunkFormat(layout, chunk_size)
         self._device = open_device(device)
-        compat.before_weights_change(self._stop_sharing)
+        self._pace = Pace(self._device)
+        compat.watch_worker(self._around_worker_call)
         meet_pool(settings)
-        if identity:
-            logger.info("KV pool: chunks are named %s*", database.namespace)
+        self._share()
         if device.type == "cpu":
             self.start()
+
+    def _share(self) -> None:
+        """Only while the cache holds no KV of other weights."""
+        is_private = self._identity.is_private
+        if is_private and self._role.kv_role != "kv_both":
+            return  # Nobody would read what it saved, or save what it looked for.
+        self._database = replace(self._unnamed, identity=self._identity.digest())
+        remark = ", for this engine alone" if is_private else ""
+        logger.info("KV pool: chunks are named %s*%s", self._database.namespace, remark)
+
+    @contextmanager
+    def _around_worker_call(self, name: str, effect: Effect) -> Iterator[None]:
+        if self._database is not None:
+            self.drain()
+        if effect is Effect.KEEPS_WEIGHTS:
+            yield
+            return
+        if self._database is not None:
+            logger.warning(
+                "KV pool: %s can change the weights, so the pool is left alone until the prefix "
+                "cache has been reset.",
+                name,
+            )
+        self._database = None
+        self._loads = [(span, skipped()) for span, _ in self._loads]  # They brought old KV.
+        with self._identity.changing(effect):
+            yield
 
     def start(self) -> None:
         """Start the threads. Not before vLLM has captured its graphs, which pinning would break."""
         if self._movers:
             return
-        role = self._config.kv_transfer_config
-        assert role is not None
         shared = (self._format, self._device, self._counters, self._settings)
-        if role.is_kv_consumer:
+        if self._role.is_kv_consumer:
             self._loader = Loader(*shared)
             self._movers.append(self._loader)
-        if role.is_kv_producer:
+        if self._role.is_kv_producer:
             self._saver = Saver(*shared)
             self._movers.append(self._saver)
 
     def begin_step(self, plan: StepPlan) -> None:
         self.start()
+        if self._database is None and plan.cache_was_empty:
+            self._share()
         self._plan = plan
+        self._keys_are_current = self._database is not None and (
+            self._database.identity == plan.identity
+        )
         if self._settings.load_async and (plan.loads or self._loads):
-            self._loader.model_is_idle = not plan.has_forward
-        if plan.loads:
+            self._loader.model_is_idle = not plan.tokens
+        # A step that waits for a load would make prefill look slow.
+        waits_for_load = bool(plan.loads) and not self._settings.load_async
+        self._is_timed = plan.tokens >= MIN_STEP_TOKENS and not waits_for_load
+        if plan.loads or self._is_timed:
             # Earlier work may still write to the blocks; this step's forward pass cannot.
             self._before_forward = self._device.mark()
 
@@ -107,32 +147,38 @@ class Runner:
         elif spans and not self._settle(spans, self._load(spans).result()):
             self._bad_steps += 1
 
-    def _load(self, spans: list[Span]) -> Future[list[int] | None]:
-        if self._database is None:
-            return _skipped()
+    def _load(self, spans: list[Span]) -> Future[Loaded | None]:
+        if not self._keys_are_current:
+            return skipped()
         return self._loader.submit(spans, self._before_forward)
 
-    def _settle(self, spans: list[Span], good_until: list[int] | None) -> bool:
+    def _settle(self, spans: list[Span], loaded: Loaded | None) -> bool:
         """The one exit of every load. True if all arrived."""
         block_size, failures = self._format.block_size, len(self._failed_requests)
-        for span, end in zip(spans, good_until or [span.start for span in spans], strict=True):
+        good_until, seconds = loaded or ([span.start for span in spans], 0)
+        for span, end in zip(spans, good_until, strict=True):
             self._counters.add(loaded_tokens=end - span.start, failed_load_tokens=span.end - end)
             if end < span.end:
                 self._invalid_blocks.update(
                     span.block_ids[end // block_size : span.end // block_size]
                 )
                 self._failed_requests.append(span.request_id)
-        return len(self._failed_requests) == failures
+        if all_arrived := len(self._failed_requests) == failures:
+            self._pace.add_load(sum(span.end - span.start for span in spans), seconds)
+        return all_arrived
 
     def start_saves(self) -> None:
-        job, self._plan.save = self._plan.save, None
-        if job is None:
-            return
+        plan, self._plan = self._plan, replace(self._plan, save=None, used_prefixes=[])
+        after_forward = self._device.mark() if plan.save or self._is_timed else None
+        if self._is_timed:
+            self._pace.add_step(plan.tokens, self._before_forward, after_forward)
         # Until the scheduler has repaired a bad step, any request may have read its garbage.
-        if self._database is None or self._plan.bad_steps_seen < self._bad_steps:
-            self._saves[job.id] = _skipped()
-        else:
-            self._saves[job.id] = self._saver.submit(job.spans, self._device.mark())
+        is_sound = self._keys_are_current and plan.bad_steps_seen == self._bad_steps
+        if job := plan.save:
+            saving = self._saver.submit(job.spans, after_forward) if is_sound else skipped()
+            self._saves[job.id] = saving
+        if plan.used_prefixes and is_sound:
+            self._movers[-1].refresh(plan.used_prefixes)
 
     def take_finished_loads(self) -> set[str]:
         finished = set()
@@ -148,19 +194,16 @@ class Runner:
 
     def take_report(self) -> WorkerReport | None:
         released = [job_id for job_id, future in self._saves.items() if future.done()]
-        if not (released or self._failed_requests or self._has_news):
+        state = WorkerState(
+            self._database, self._has_neighbours, self._bad_steps, self._pace.slow_load_rate
+        )
+        if not (released or self._failed_requests or state != self._reported):
             return None
         for job_id in released:
             del self._saves[job_id]
-        report = WorkerReport(self._database, released, self._failed_requests, self._bad_steps)
-        self._failed_requests, self._has_news = [], False
+        report = WorkerReport(state, released, self._failed_requests)
+        self._failed_requests, self._reported = [], state
         return report
-
-    def _stop_sharing(self) -> None:
-        if self._database is not None:
-            logger.warning("KV pool: the weights are changing, so this engine stops sharing KV.")
-            self._database, self._has_news = None, True
-            self.drain()
 
     def drain(self) -> None:
         """Return once no copy touches the KV cache."""
@@ -171,9 +214,3 @@ class Runner:
         # Saves first: an engine that exits has only seconds to flush them.
         for mover in reversed(self._movers):
             mover.lane.close()
-
-
-def _skipped() -> Future[Any]:
-    future: Future[Any] = Future()
-    future.set_result(None)
-    return future

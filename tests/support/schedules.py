@@ -1,0 +1,327 @@
+"""Seeded schedules for the rig: traffic, aborts, resets and faults, in a repeatable order.
+
+python -m tests.support.schedules --count 10000
+"""
+
+import argparse
+import logging
+import os
+import random
+import sys
+import tempfile
+import uuid
+from collections import Counter, deque
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from unittest import mock
+
+import psutil
+from vllm.v1.request import RequestStatus
+
+from tests.support import pools
+from tests.support.checkpoints import prompt, save_llama
+from tests.support.rig import BLOCK, IS_OLD_VLLM, Rig
+from vllm_kvpool.errors import PoolError
+from vllm_kvpool.pool.client import Session
+
+MAX_STEPS_TO_FINISH = 3000
+ODD_PARAMETERS = [
+    None,
+    None,
+    None,
+    "text",
+    [1],
+    7,
+    {"do_remote_prefill": True},
+    {"cache_salt": "a"},
+]
+
+
+class InjectedBug(Exception):
+    pass
+
+
+class SteppedLane:
+    """A lane with no thread. The schedule says when its tasks run, so a seed repeats exactly."""
+
+    def __init__(self, upkeep, cleanup):
+        self.upkeep, self._cleanup, self.tasks = upkeep, cleanup, deque()
+
+    def submit(self, task):
+        future = Future()
+
+        def result():
+            while not future.done():
+                self.run_next()
+            return Future.result(future)
+
+        future.result = result
+        self.tasks.append((task, future))
+        return future
+
+    def run_next(self):
+        task, future = self.tasks.popleft()
+        if future.set_running_or_notify_cancel():
+            result = None
+            with suppress(InjectedBug):
+                result = task()
+            future.set_result(result)
+
+    def drain(self):
+        while self.tasks:
+            self.run_next()
+
+    def check_open(self):
+        pass
+
+    def close(self):
+        self.drain()
+        self._cleanup()
+
+
+class Schedule:
+    def __init__(self, seed, models):
+        self.random = random.Random(seed)
+        self.seen = Counter()
+        """What happened, so that a run can show that its schedules are not vacuous."""
+        self._models = models
+        self._lanes, self._rigs = [], []
+        self._armed = {}
+        self._prompts = []
+        self._eagerness = self.random.choice([0.15, 0.5, 0.9])
+
+    def run(self):
+        descriptors = psutil.Process().num_fds()
+        with ExitStack() as stack:
+            self._patch(stack)
+            self._session = stack.enter_context(pools.connect())
+            self._start_engines(stack)
+            for _ in range(self.random.randrange(6)):
+                self._add(self._rigs[0], is_new=True)
+            self._finish(self._rigs[0])
+            self._rigs[0].forget_local_cache()
+            events = {self._step: 30, self._add: 8, self._abort: 1.5, self._reset: 0.5}
+            if self.random.random() < 0.7:
+                events |= {self._damage: 2, self._arm_fault: 1.5}
+            for event in self.random.choices(list(events), list(events.values()), k=80):
+                event(self.random.choice(self._rigs))
+            for rig in self._rigs:
+                self._finish(rig)
+            self._armed.clear()
+            for rig in self._rigs:
+                self._audit(rig)
+        assert psutil.Process().num_fds() <= descriptors, "staging or a socket was not given back"
+        return self.seen
+
+    def _patch(self, stack):
+        def make_lane(name, upkeep, cleanup):
+            self._lanes.append(SteppedLane(upkeep, cleanup))
+            return self._lanes[-1]
+
+        def call(session, operation, *arguments):
+            fault = self._armed.pop(operation, None) if self._may_fail else None
+            self.seen[f"{fault} in {operation}"] += fault is not None
+            if fault == "full":
+                return [False] * len(arguments[0])
+            if fault == "bug":
+                raise InjectedBug
+            result = None if fault == "error" else real_call(session, operation, *arguments)
+            if fault:
+                raise PoolError("injected")  # "late": the server did the work all the same.
+            return result
+
+        real_call, self._may_fail = Session._call, False
+        for name, value in {
+            "worker.mover.Lane": make_lane,
+            "scheduler.lookup.Lane": make_lane,
+            "scheduler.lookup._WAIT_SECONDS_PER_STEP": 0,
+            "scheduler.lookup._DEADLINE_SECONDS": 1e9,
+            "pool.link.FIRST_REST_SECONDS": 0,
+            "pool.client.SILENCE_SECONDS": 30,
+            "pool.client.Session._call": call,
+            "worker.chunk_format.STAGING_BYTES": self.random.choice([64 << 10, 256 << 10]),
+            "worker.pinned.STAGING_BYTES": 256 << 10,
+        }.items():
+            stack.enter_context(mock.patch(f"vllm_kvpool.{name}", value))
+
+    def _start_engines(self, stack):
+        choose, namespace = self.random.choice, uuid.uuid4().hex
+        shared = {"cache_prefix": namespace, "chunk_size": choose([BLOCK, 2 * BLOCK])}
+        models = choose([[0], [0], [0, 0], [0, 0], [0, 1]])
+        for index, model in enumerate(models):
+            engine = {
+                "max_model_len": 320,
+                "max_num_batched_tokens": choose([48, 150, 512]),
+                "max_num_seqs": choose([2, 16, 16]),
+                "scheduling_policy": choose(["fcfs", "priority"]),
+                "enable_prefix_caching": choose([True, True, True, False]),
+            }
+            # Drawn on both versions, so that a seed means the same on each.
+            engine["async_scheduling"] = choose([True, True, False]) and not IS_OLD_VLLM
+            neighbour = shared | {"cache_prefix": f"{namespace}/2", "load_async": choose([0, 1])}
+            rig = Rig(
+                self._models[model],
+                role=choose(["kv_both", "kv_consumer", "kv_producer"]) if index else "kv_both",
+                blocks=choose([12, 14, 20, 64]),
+                heads=1,
+                engine=engine,
+                neighbour=choose([None] * 6 + [neighbour]),
+                is_first=choose([True, False]),
+                load_async=choose([True, False]),
+                read_in_place=choose([True, False]),
+                **shared,
+            )
+            stack.callback(rig.close)
+            self._delay_the_device(rig)
+            self._rigs.append(rig)
+
+    def _delay_the_device(self, rig):
+        def has_reached(marker):
+            if marker > step_began[0]:
+                rig.forward.catch_up()
+            return True
+
+        def before_forward():
+            step_began[0] = rig.runner._device.mark()
+
+        step_began = [0]
+        for runner in rig.runners:
+            runner._device.has_reached = has_reached
+        rig.before_forward, rig.after_forward = before_forward, rig.forward.withhold
+        rig.before_delivery = self._run_lanes
+
+    def _run_lanes(self):
+        for lane in self._lanes:
+            while lane.tasks and self.random.random() < self._eagerness:
+                lane.run_next()
+            if not lane.tasks and self.random.random() < 0.2:
+                with suppress(InjectedBug):
+                    lane.upkeep()
+
+    def _step(self, rig):
+        self._may_fail = True
+        rig.step()
+        self._may_fail = False
+        # A load is over too soon for the other events to meet it often.
+        if rig.plans[-1][0] and self.random.random() < 0.15:
+            self.random.choice([self._abort, self._abort, self._reset, self._damage])(rig)
+
+    def _add(self, rig, is_new=False):
+        draw = self.random.randrange
+        if self._prompts and draw(5) and not is_new:
+            tokens, salt = self.random.choice(self._prompts)
+            tokens = tokens[: min(len(tokens), draw(2 * len(tokens)))]
+        else:
+            tokens, salt = (
+                prompt(30 + draw(200), seed=draw(6)),
+                self.random.choice([None, None, "a"]),
+            )
+        tokens = (tokens + prompt(self.random.choice([0, 1, draw(70)]), seed=draw(1000)))[:270]
+        self._prompts.append((tokens or [5], salt))
+        rig.add(
+            tokens or [5],
+            max_tokens=self.random.choice([1, 1, 3, 12, 40]),
+            cache_salt=salt,
+            priority=draw(3),
+            extra_args={"kv_transfer_params": self.random.choice(ODD_PARAMETERS)},
+        )
+
+    def _abort(self, rig):
+        live = [each for each in rig.scheduler.requests.values() if not each.is_finished()]
+        if live:
+            # By state first, or the rare states would hardly ever be hit.
+            state = self.random.choice(sorted({rig.state_of(each) for each in live}))
+            request = self.random.choice([each for each in live if rig.state_of(each) == state])
+            rig.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+            self.seen[f"aborts while {state}"] += 1
+
+    def _reset(self, rig):
+        """As vLLM's pause does it, with new weights before, after or not at all."""
+        rig.deliver_all()
+        new_weights = self.random.choice([None] * 4 + ["before", "after"])
+        if new_weights == "before":
+            rig.change_weights(self.random.random())
+        assert rig.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
+        if new_weights == "after":
+            rig.change_weights(self.random.random())
+        self.seen["new weights" if new_weights else "resets"] += 1
+
+    def _damage(self, rig):
+        if not self._prompts or rig.runner._database is None:
+            return
+        keys = rig.keys(*self.random.choice(self._prompts))
+        for key in self.random.sample(keys, min(2, len(keys))):
+            at, removes = self.random.randrange(4096), self.random.random() < 0.5
+            if removes:
+                self._session.remove([key])
+            else:
+                pools.flip(self._session, key, rig.object_bytes, at)
+
+    def _arm_fault(self, rig):
+        operation = self.random.choice(["exists", "locate", "get", "put", "remove", "refresh"])
+        faults = ["error", "late", "bug"] + ["full"] * 3 * (operation == "put")
+        self._armed[operation] = self.random.choice(faults)
+
+    def _finish(self, rig):
+        for _ in range(MAX_STEPS_TO_FINISH):
+            if not rig.scheduler.has_requests():
+                rig.deliver_all()
+                break
+            self._step(rig)
+        assert not rig.scheduler.has_requests(), "the engine has stalled"
+        rig.check_idle()
+
+    def _audit(self, rig):
+        """Read back all that the schedule left in the pool."""
+        self.seen["preemptions"] += sum(o.request.num_preemptions for o in rig.outcomes.values())
+        self.seen += rig.totals
+        self._eagerness = 1
+        for lane in self._lanes:
+            lane.drain()
+            lane.upkeep()
+        assert not any(getattr(mover, "_refused", None) for mover in rig.runner._movers)
+        rig.forget_local_cache()
+        for tokens, salt in self._prompts:
+            rig.add(tokens, cache_salt=salt)
+        self._finish(rig)
+
+
+def save_models(folder):
+    return [save_llama(folder / str(seed), seed) for seed in range(2)]
+
+
+def run(seeds, models):
+    """Needs a running pool."""
+    seen = Counter()
+    for seed in seeds:
+        try:
+            seen += Schedule(seed, models).run()
+        except Exception as error:
+            error.add_note(f"Repeat: python -m {__spec__.name} --first {seed} --count 1")
+            raise
+    return seen
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--count", type=int, default=10_000)
+    options = parser.parse_args()
+    logging.disable(logging.WARNING)
+    with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
+        folder = Path(name)
+        os.environ["KVPOOL_DIR"] = str(folder / "pool")
+        stack.callback(pools.stop_all, folder)
+        pools.serve(pool_size="64MiB")
+        models, seen = save_models(folder), Counter()
+        seeds = range(options.first, options.first + options.count)
+        for done in range(0, len(seeds), 100):
+            seen += run(seeds[done : done + 100], models)
+            print(f"{min(done + 100, len(seeds))} of {len(seeds)} passed", file=sys.stderr)
+    for name, count in sorted(seen.items()):
+        print(f"{count:12,} {name}")
+
+
+if __name__ == "__main__":
+    main()

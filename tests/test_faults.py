@@ -1,0 +1,252 @@
+"""Real signals to real pool processes, under load, and pools that are sick in other ways."""
+
+import itertools
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support import pools
+from tests.support.checkpoints import prompt
+from vllm_kvpool.errors import PoolError
+from vllm_kvpool.pool.client import Session
+from vllm_kvpool.pool.network import free_ports
+
+WORST_WAIT_SECONDS = 2
+RECOVERY_SECONDS = 15
+OUTAGE_SECONDS = 3
+NO_LOCAL_CACHE = {"enable_prefix_caching": False}
+
+
+class Traffic:
+    """Four requests at a time, in a small cache. Every other one repeats an earlier prompt."""
+
+    def __init__(self, rig):
+        self.rig = rig
+        self.worst_wait = 0
+        self.hits = 0
+        self._numbers = itertools.count()
+        self._open = []
+
+    def run_until(self, condition, seconds=RECOVERY_SECONDS):
+        def tend_and_check():
+            for began, outcome in self._open:
+                self.worst_wait = max(self.worst_wait, time.monotonic() - began)
+                self.hits += outcome.request.is_finished() and outcome.computed < 300
+            self._open = [each for each in self._open if not each[1].request.is_finished()]
+            while len(self._open) < 4:
+                number = next(self._numbers)
+                tokens = prompt(300, seed=number // 2 - 8 * (number % 2))
+                self._open.append((time.monotonic(), self.rig.add(tokens, max_tokens=4)))
+            return condition()
+
+        self.rig.step_until(tend_and_check, seconds)
+
+    def run_for(self, seconds):
+        end = time.monotonic() + seconds
+        self.run_until(lambda: time.monotonic() > end, seconds + 10)
+
+    def run_until_it_hits(self):
+        self.hits = 0
+        self.run_until(lambda: self.hits >= 20)
+
+
+def start(*arguments, directory=None):
+    """As a supervisor would, while the traffic goes on."""
+    return subprocess.Popen(**pools.serve_call(*arguments, directory=directory))
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "paused"])
+@pytest.mark.parametrize(
+    ("victim", "load_async"),
+    [("server", True), ("server", False), ("master", True), ("owner", False), ("head", True)],
+)
+def test_a_fault_under_load_costs_a_short_wait_and_heals(
+    make_rig, pool_dir, tmp_path, victim, load_async, fault
+):
+    options, arguments, directory = {}, [], pool_dir
+    if victim in ("owner", "head"):
+        # All memory is on the victim's host, so that every transfer depends on it.
+        address, directory = f"127.0.0.1:{free_ports(1)[0]}", tmp_path / "victim"
+        options = {"master_server_address": address, "pool_size": 0}
+        arguments = [f"--listen={address}"]
+        if victim == "owner":
+            pools.serve(*arguments, pool_size=0)
+            arguments = [f"--master-server-address={address}"]
+    pools.serve(*arguments, directory=directory)
+    (server,) = pools.servers(directory)
+    targets = {"master": server.children(), "head": [server, *server.children()]}.get(
+        victim, [server]
+    )
+    rig = make_rig(blocks=48, load_async=load_async, engine=NO_LOCAL_CACHE, **options)
+    traffic = Traffic(rig)
+    traffic.run_until_it_hits()
+
+    # The worst moment: a hit has been promised, and saves hold blocks.
+    rig.before_next_load(lambda: [each.send_signal(fault) for each in reversed(targets)])
+    try:
+        traffic.run_for(OUTAGE_SECONDS)
+    finally:
+        if fault == signal.SIGSTOP:
+            for each in targets:
+                each.resume()
+    assert rig.totals["failed_load_tokens"]
+    restart = start(*arguments, directory=directory) if pools.is_gone(server) else None
+    returned = time.monotonic()
+    traffic.run_until_it_hits()
+    print(f"worst wait {traffic.worst_wait:.2f} s, hits after {time.monotonic() - returned:.1f} s")
+    rig.finish()
+    assert traffic.worst_wait < WORST_WAIT_SECONDS
+    assert restart is None or restart.wait() == 0
+
+
+def test_an_engine_replaces_a_local_pool_that_was_killed(make_rig, pool_dir):
+    traffic = Traffic(make_rig(engine=NO_LOCAL_CACHE))
+    traffic.run_until_it_hits()
+    traffic.rig.before_next_load(lambda: pools.stop_all(pool_dir))
+    traffic.run_until(lambda: traffic.rig.totals["failed_load_tokens"])
+    traffic.run_until_it_hits()
+    assert traffic.worst_wait < WORST_WAIT_SECONDS
+
+
+@pytest.mark.parametrize("outage", ["no cluster", "paused server"])
+def test_an_engine_whose_pool_is_down_says_so_and_joins_later(make_rig, tmp_path, log, outage):
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    if outage == "paused server":
+        pools.serve(f"--listen={address}")
+        (server,) = pools.servers(tmp_path)
+        server.suspend()
+    traffic = Traffic(make_rig(master_server_address=address, pool_size=0, engine=NO_LOCAL_CACHE))
+    traffic.run_for(1)
+    assert "serving without the pool" in log.text
+    assert traffic.hits == 0 and traffic.worst_wait < 0.5
+    if outage == "paused server":
+        server.resume()
+    else:
+        pools.serve(f"--listen={address}", directory=tmp_path / "storage")
+    traffic.run_until_it_hits()
+
+
+def pool_memory():
+    """Of this process, which stands for the engine."""
+    me = psutil.Process()
+    files = [path.resolve().name for path in Path("/proc/self/fd").iterdir()]
+    return [name for name in files + [each.path for each in me.memory_maps()] if ":kvpool" in name]
+
+
+def test_nothing_is_left_in_shared_memory_once_the_pool_is_gone(make_rig, pool_dir):
+    before, files_before = len(pool_memory()), set(Path("/dev/shm").glob("*kvpool*"))
+    pools.serve()
+    rig = make_rig()
+    rig.run(prompt(200))
+    assert len(pool_memory()) > before
+    pools.stop_all(pool_dir)
+    pools.wait_until(lambda: len(pool_memory()) <= before, seconds=5)
+    assert set(Path("/dev/shm").glob("*kvpool*")) == files_before
+    assert not pools.servers(pool_dir), "only the operator restarts the operator's pool"
+
+
+def test_the_segment_stays_pinned_through_a_failed_call(make_rig):
+    traffic = Traffic(make_rig(engine=NO_LOCAL_CACHE))
+    loader = traffic.rig.runner._loader
+    segment = loader._segment
+    loader.lane.submit(loader._link.close)
+    traffic.run_until_it_hits()
+    assert loader._segment is segment
+
+
+def test_an_engine_killed_in_mid_save_leaves_only_whole_chunks(make_rig, model):
+    script = f"""if True:
+        import os, signal
+        from tests.support.checkpoints import prompt
+        from tests.support.rig import Rig
+        from vllm_kvpool.pool.wire import Wire
+        from vllm_kvpool.worker import chunk_format
+        chunk_format.STAGING_BYTES = 256 << 10
+        rig, send, puts = Rig({str(model)!r}), Wire.send, []
+        def die_in_the_second_put(wire, message):
+            send(wire, message)
+            puts.append(message[0] == "put")
+            if sum(puts) == 2:
+                os.kill(os.getpid(), signal.SIGKILL)
+        Wire.send = die_in_the_second_put
+        rig.run(prompt(1000))
+    """
+    rig = make_rig()
+    root = Path(__file__).parents[1]
+    assert subprocess.call([sys.executable, "-c", script], cwd=root) == -signal.SIGKILL
+    assert 1000 - 960 < rig.run(prompt(1000)).computed < 1000
+    assert rig.totals["failed_load_tokens"] == 0
+    rig.forget_local_cache()
+    assert rig.run(prompt(1000)).computed == 1000 - 960
+
+
+@pytest.mark.parametrize("load_async", [True, False], ids=["async", "sync"])
+def test_reads_that_always_time_out_are_tried_ever_more_rarely(make_rig, monkeypatch, load_async):
+    def time_out(*_):
+        reads.append(time.monotonic())
+        time.sleep(0.2)
+        raise PoolError("timed out")
+
+    reads, traffic = [], Traffic(make_rig(load_async=load_async, engine=NO_LOCAL_CACHE))
+    traffic.run_until_it_hits()
+    with monkeypatch.context() as sick:
+        sick.setattr(Session, "locate", time_out)
+        traffic.run_for(5)
+    assert 2 <= len(reads) <= 4 and len(traffic.rig.outcomes) > 20 * len(reads)
+    traffic.run_until_it_hits()
+
+
+def slow_down(monkeypatch, operation, seconds):
+    call = getattr(Session, operation)
+    monkeypatch.setattr(Session, operation, lambda *args: (time.sleep(seconds), call(*args))[1])
+
+
+def test_a_slow_lookup_holds_up_no_step(make_rig, monkeypatch):
+    make_rig().run(prompt(300))
+    rig = make_rig(role="kv_consumer")
+    decoding = rig.add(prompt(10, seed=1), max_tokens=900)
+    slow_down(monkeypatch, "exists", 0.2)
+    waits, wait = [], sys.modules["vllm_kvpool.scheduler.lookup"].wait
+    monkeypatch.setattr(
+        "vllm_kvpool.scheduler.lookup.wait", lambda f, seconds: (waits.append(seconds), wait(f, 0))
+    )
+    looking = rig.add(prompt(300))
+    rig.step_until(looking.request.is_finished)
+    assert len(decoding.tokens) > 20 and sum(waits) <= 0.003
+    assert looking.computed == 300 - 256
+
+
+@pytest.mark.parametrize("load_async", [True, False], ids=["async", "sync"])
+def test_a_pool_slower_than_prefill_is_declined_until_it_is_quick(
+    make_rig, monkeypatch, load_async
+):
+    rig = make_rig(load_policy="auto", load_async=load_async, engine=NO_LOCAL_CACHE)
+    rig.before_forward = lambda: time.sleep(0.02 * bool(rig.plans[-1][1] or rig.scheduler.running))
+    rig.run(prompt(300))
+    assert [rig.run(prompt(300)).computed for _ in range(5)] == [44] * 5
+    with monkeypatch.context() as slow:
+        slow_down(slow, "locate", 0.3)
+        assert [rig.run(prompt(300)).computed for _ in range(6)] == [44] * 3 + [300] * 3
+        assert rig.totals["declined_load_tokens"] == 3 * 256
+        always = make_rig(load_policy="always", engine=NO_LOCAL_CACHE)
+        always.run(prompt(300, seed=1))
+        assert [always.run(prompt(300)).computed for _ in range(4)] == [44] * 4
+    pools.wait_until(lambda: rig.run(prompt(300)).computed == 44, RECOVERY_SECONDS)
+    assert rig.run(prompt(300)).computed == 44
+
+
+def test_a_slow_transfer_that_makes_progress_is_not_cut_off(pool_dir):
+    patch = """
+        import time
+        from vllm_kvpool.pool import mooncake_client as m, store, transfer
+        store._MAX_CLIENTS, transfer._PIECE_BYTES, get = 1, 4096, m.MooncakeClient.get
+        m.MooncakeClient.get = lambda *arguments: (time.sleep(0.3), get(*arguments))[1]
+    """
+    pools.serve(patch=patch)
+    with pools.connect(staging_bytes=1 << 20) as session:
+        assert all(session.put(list("abcdef"), 4096)) and all(session.get(list("abcdef"), 4096))

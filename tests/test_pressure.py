@@ -1,0 +1,72 @@
+"""A pool that is full."""
+
+import ctypes
+import itertools
+import time
+
+import pytest
+
+from tests.support import pools
+from tests.support.checkpoints import prompt
+from tests.support.rig import CHUNK
+
+SIZE = 256 << 10
+NO_LOCAL_CACHE = {"enable_prefix_caching": False}
+
+
+def chunks_kept_under_pressure(rig, tokens):
+    time.sleep(3.3)  # Until the refreshes are over and their leases have run out.
+    with pools.connect(staging_bytes=SIZE) as session:
+        # A lookup would change the order, so count the trailers that fillers have overwritten.
+        def trailers():
+            return ctypes.string_at(session.segment.address, session.segment.size).count(b"KVPOOL")
+
+        enough, names = trailers() - 3, map(str, itertools.count())
+        while trailers() > enough:
+            session.put([next(names)], rig.object_bytes)
+    return rig.stored(tokens)
+
+
+@pytest.mark.parametrize("last_use", ["saved", "loaded", "extended", "control: not refreshed"])
+def test_a_prefix_loses_its_tail_first(make_rig, monkeypatch, last_use):
+    if is_control := last_use.startswith("control"):
+        monkeypatch.setattr("vllm_kvpool.worker.mover.Mover.refresh", lambda *_: None)
+    rig = make_rig(pool_size="16MiB", heads=8, engine={"max_num_batched_tokens": 200})
+    tokens = prompt(15 * CHUNK + 1)
+    if last_use == "extended":
+        rig.run(tokens[:500])  # The head will be a local hit, which asks nothing of the pool.
+    rig.run(tokens)
+    if last_use == "loaded":
+        time.sleep(1.2)
+        make_rig(role="kv_consumer", heads=8).run(tokens)
+    kept = chunks_kept_under_pressure(rig, tokens)
+    assert 0 < sum(kept) < len(kept)
+    # Two chunks are refreshed at a time, and go in either order.
+    assert (kept.index(False) >= sum(kept) - 1) != is_control, kept
+
+
+def test_a_refused_put_waits_in_staging_and_holds_no_block(make_rig):
+    rig = make_rig(pool_size="16MiB", heads=8)
+    with pools.connect(staging_bytes=SIZE) as session:
+        leased = []
+        # Leased objects cannot be evicted.
+        while session.put([key := f"filler/{len(leased)}"], rig.object_bytes) == [True]:
+            session.exists(leased := [*leased, key])
+        session.exists(leased)
+        rig.run(prompt(300))
+        assert rig.held_blocks == 0 == rig.totals["saved_tokens"]
+    pools.wait_until(lambda: rig.totals["saved_tokens"] == 256, seconds=10)
+    assert make_rig(heads=8).run(prompt(300)).computed == 300 - 256
+    assert rig.totals["dropped_save_tokens"] == 0
+
+
+def test_three_times_the_capacity_is_written_while_lookups_go_on(make_rig):
+    rig = make_rig(pool_size="16MiB", heads=8, engine=NO_LOCAL_CACHE)
+    popular, seeds = prompt(300), itertools.count(1)
+    rig.run(popular)
+    while rig.totals["saved_tokens"] // CHUNK * rig.object_bytes < 3 * (16 << 20):
+        rig.run(newest := prompt(600, seed=next(seeds)))
+        assert rig.run(popular).computed == 300 - 256
+        time.sleep(0.15)
+    pools.wait_until(lambda: all(rig.stored(newest)), seconds=10)
+    assert rig.run(newest).computed == 600 - 576
