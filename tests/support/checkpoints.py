@@ -21,11 +21,23 @@ SMALL_MODEL = {
 }
 
 
-def save_llama(folder, seed=0):
+def save_llama(folder, seed=0, **shape):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(seed)
-    LlamaForCausalLM(LlamaConfig(**SMALL_MODEL)).save_pretrained(folder)
+    LlamaForCausalLM(LlamaConfig(**SMALL_MODEL | shape)).save_pretrained(folder)
+    return folder
+
+
+def save_tokenizer(folder):
+    """Token n is the word "wn"."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "{% for message in messages %}w3 {{ message['content'] }} {% endfor %}w4"
+    PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(folder)
     return folder
 
 

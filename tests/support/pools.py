@@ -77,11 +77,11 @@ def stop_all(directory):
         wait_until(lambda server=server: is_gone(server))
 
 
-def wait_until(condition, seconds=30):
+def wait_until(condition, seconds=30, pause=0.01):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.01)
+        time.sleep(pause)
 
 
 def overwrite(key, object_bytes, data, at=0):
