@@ -1,4 +1,4 @@
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test schedules soak lint bench
 
 # FLAVOUR is cuda where nvidia-smi finds a GPU, and cpu elsewhere.
 setup:
@@ -13,8 +13,20 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 demo: .venv/flavour
 	.venv/bin/python examples/disaggregated_prefill/run.py
 
+# The rig's tests, again on vLLM 0.36 where .venv has 0.32.
+RIG_PYTHON = UV_PROJECT_ENVIRONMENT=.venv-rig .venv-uv/bin/uv run --group rig python
+IF_CPU = [ $$(cat .venv/flavour) != cpu ] ||
+
 test: .venv/flavour
 	.venv/bin/pytest
+	$(IF_CPU) $(RIG_PYTHON) -m pytest tests/test_schedules.py tests/test_connector.py tests/test_weights.py
+
+schedules: .venv/flavour
+	.venv/bin/python -m tests.support.schedules --count 5000
+	$(IF_CPU) $(RIG_PYTHON) -m tests.support.schedules --first 5000 --count 5000
+
+soak: .venv/flavour
+	.venv/bin/python -m tests.soak
 
 lint: .venv/flavour
 	.venv/bin/ruff check

@@ -20,16 +20,6 @@ class Answer(NamedTuple):
     cached_tokens: int
 
 
-def _read_totals(worker: object) -> dict[str, int]:
-    """Runs in vLLM's worker."""
-    from vllm.distributed.kv_transfer import get_kv_transfer_group
-
-    connector: Any = get_kv_transfer_group()
-    for mover in connector._runner._movers:
-        mover.await_pinning()  # It queues behind any saves.
-    return dict(connector.counters.totals())
-
-
 class _Commands:
     def __init__(self, model: Path, max_tokens: int, transfer: dict[str, Any] | None) -> None:
         from vllm import LLM
@@ -45,6 +35,7 @@ class _Commands:
             kv_cache_memory_bytes=(max_tokens + 4096) * geometry.TOKEN_BYTES,
             gpu_memory_utilization=0.1,  # Only checked against free memory; the size is above.
             kv_transfer_config=KVTransferConfig(**transfer) if transfer else None,
+            worker_cls="benchmarks.probe.ProbedWorker",
         )
 
     def first_token(self, length: int, seed: int) -> Answer:
@@ -64,14 +55,14 @@ class _Commands:
             time.sleep(0.05)
 
     def totals(self) -> Counter[str]:
-        return Counter(self._llm.collective_rpc(_read_totals)[0])
+        return Counter(self._llm.collective_rpc("kvpool_totals")[0])
 
     def close(self) -> None:
         self._llm.llm_engine.engine_core.shutdown()
 
 
 def _serve(pipe: Connection, log: Path, environment: dict[str, str], *arguments: Any) -> None:
-    os.environ.update(environment, VLLM_ALLOW_INSECURE_SERIALIZATION="1")  # For _read_totals.
+    os.environ.update(environment)
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

@@ -90,7 +90,6 @@ def test_corruption_sleep_and_new_weights(model, tmp_path, load_async):
     """On the GPU, each sleep unmaps the extensible cache and maps new pages in its place."""
     other = str(save_llama(tmp_path / "other", seed=1))
     generate, prefill = GENERATE[0], ["generate", PROMPTS[2], 1]
-    warm_up = ["generate", [5], 1]  # The first step with new weights only brings their name.
     scenes = {
         "recomputed": [generate],
         "local hit": [generate],
@@ -98,12 +97,12 @@ def test_corruption_sleep_and_new_weights(model, tmp_path, load_async):
         "mended": [FORGET, generate],
         "saved just before a sleep": [prefill, ["sleep", 1], prefill],
         "slept": [generate],
-        "slept deeply": [["sleep", 2], warm_up, generate],
-        "reloaded": [["reload_weights", other], FORGET, warm_up, generate],
+        "slept deeply": [["sleep", 2], generate],
+        "reloaded": [["reload_weights", other], FORGET, generate],
         "reloaded, local hit": [generate],
         "reloaded, pool hit": [FORGET, generate],
-        "reloaded the first": [["reload_weights", str(model)], FORGET, warm_up, generate],
-        "trained": [["load_weights_as_a_trainer_does", other], FORGET, warm_up, generate],
+        "reloaded the first": [["reload_weights", str(model)], FORGET, generate],
+        "trained": [["write_parameters"], FORGET, generate],
         "totals": [["totals"]],
         "engine": [["describe"]],
     }

@@ -206,6 +206,20 @@ def slow_down(monkeypatch, operation, seconds):
     monkeypatch.setattr(Session, operation, lambda *args: (time.sleep(seconds), call(*args))[1])
 
 
+@pytest.mark.parametrize("operation", ["exists", "locate"])
+def test_a_pool_that_answers_but_crawls_trips_the_breaker(make_rig, monkeypatch, operation):
+    rig = make_rig(engine=NO_LOCAL_CACHE)
+    for seed in range(8):
+        rig.run(prompt(300, seed))
+    slow_down(monkeypatch, operation, 0.65)
+    began = time.monotonic()
+    outcomes = [rig.add(prompt(300, seed)) for seed in range(8)]
+    rig.step_until(lambda: all(outcome.tokens for outcome in outcomes))
+    assert time.monotonic() - began < WORST_WAIT_SECONDS
+    link = rig.planner._lookups._link if operation == "exists" else rig.runner._loader._link
+    pools.wait_until(lambda: not link.is_up, seconds=0.4)
+
+
 def test_a_slow_lookup_holds_up_no_step(make_rig, monkeypatch):
     make_rig().run(prompt(300))
     rig = make_rig(role="kv_consumer")
@@ -250,3 +264,25 @@ def test_a_slow_transfer_that_makes_progress_is_not_cut_off(pool_dir):
     pools.serve(patch=patch)
     with pools.connect(staging_bytes=1 << 20) as session:
         assert all(session.put(list("abcdef"), 4096)) and all(session.get(list("abcdef"), 4096))
+
+
+def test_a_put_that_goes_on_after_its_deadline_leaves_no_hit(pool_dir, tmp_path):
+    patch = f"""
+        import pathlib, time
+        from vllm_kvpool.pool import mooncake_client as m
+        put = m.MooncakeClient.put
+        def put_late(client, keys, *arguments):
+            time.sleep(1.2 * (keys == ["late"]))
+            results = put(client, keys, *arguments)
+            pathlib.Path({str(tmp_path)!r}, keys[0][:4]).touch()
+            return results
+        m.MooncakeClient.put = put_late
+    """
+    pools.serve(patch=patch)
+    with pools.connect(staging_bytes=1 << 20) as session, pytest.raises(PoolError):
+        session.put(["late"], 4096)
+    pools.wait_until((tmp_path / "late").exists)
+    with pools.connect() as session:
+        pools.wait_until(lambda: session.exists(["late"]) == [False], seconds=1)
+        server = psutil.Process(session.greeting.pid)
+    assert not any("kvpool-staging" in each.path for each in server.memory_maps())

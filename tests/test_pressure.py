@@ -9,6 +9,7 @@ import pytest
 from tests.support import pools
 from tests.support.checkpoints import prompt
 from tests.support.rig import CHUNK
+from vllm_kvpool.pool.client import Session
 
 SIZE = 256 << 10
 NO_LOCAL_CACHE = {"enable_prefix_caching": False}
@@ -58,6 +59,20 @@ def test_a_refused_put_waits_in_staging_and_holds_no_block(make_rig):
     pools.wait_until(lambda: rig.totals["saved_tokens"] == 256, seconds=10)
     assert make_rig(heads=8).run(prompt(300)).computed == 300 - 256
     assert rig.totals["dropped_save_tokens"] == 0
+
+
+@pytest.mark.parametrize("end", ["its time is up", "staging is replaced"])
+def test_a_refused_put_is_dropped_and_counted_when(make_rig, monkeypatch, end):
+    monkeypatch.setattr("vllm_kvpool.worker.saver._RETRY_SECONDS", 0.5 if "time" in end else 60)
+    rig = make_rig()
+    with monkeypatch.context() as full:
+        full.setattr(Session, "put", lambda _, keys, *__: [False] * len(keys))
+        rig.run(prompt(300))
+        if "staging" in end:
+            rig.runner._saver.lane.submit(rig.runner._saver._link.close)
+        pools.wait_until(lambda: rig.totals["dropped_save_tokens"] == 256, seconds=5)
+    rig.runner._saver.await_pinning()
+    assert not any(rig.stored(prompt(300)))
 
 
 def test_three_times_the_capacity_is_written_while_lookups_go_on(make_rig):

@@ -111,3 +111,18 @@ def test_one_prompt_sent_many_times_is_stored_once_and_holds_nothing(make_rig):
             rig.add(prompt(300))
         rig.finish()
     assert (rig.held_blocks, rig.totals["saved_tokens"]) == (0, 256)
+
+
+def test_prompts_that_never_repeat_take_no_more_steps_than_without_saving(make_rig, hold):
+    def steps(rig):
+        outcomes = [rig.add(prompt(300, seed), max_tokens=3) for seed in range(8)]
+        before = len(rig.plans)
+        rig.step_until(lambda: all(outcome.request.is_finished() for outcome in outcomes))
+        return len(rig.plans) - before
+
+    saving, plain = make_rig(role="kv_producer"), make_rig(role="kv_producer")
+    plain.planner._saves = False
+    with hold(saving.runner._saver):  # So no step can have done any of the saving.
+        assert steps(saving) == steps(plain)
+    saving.finish()
+    assert saving.totals["saved_tokens"] == 8 * 256

@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from tests.support.checkpoints import prompt, save_llama
 from tests.support.rig import checkpoint_name
-from vllm_kvpool import compat
+from vllm_kvpool.compat import weight_calls
 
 
 class Extension:
@@ -32,7 +32,7 @@ def start_worker(rig):
     worker = Worker.__new__(type("ExtendedWorker", (Worker, Extension), {}))
     worker.model_runner = SimpleNamespace(get_model=lambda: model)
     worker.parallel_config = SimpleNamespace(worker_extension_cls=f"{__name__}.Extension")
-    for name in compat._EFFECTS:
+    for name in weight_calls._EFFECTS:
         assert callable(getattr(Worker, name))
         setattr(worker, name, lambda *_, **__: None)
     worker.reload_weights = reload_weights
@@ -47,11 +47,12 @@ def make_engine(make_rig, monkeypatch):
 
     def make(**options):
         rig = make_rig(**options)
-        worker, watchers = start_worker(rig), compat._watchers[-1:]
+        worker, watchers = start_worker(rig), weight_calls._watchers[-1:]
 
         def call(action):
-            monkeypatch.setattr(compat, "_watchers", list(watchers))
+            monkeypatch.setattr(weight_calls, "_watchers", list(watchers))
             action(worker)
+            rig.planner.expect_news()
 
         return rig, call
 
@@ -60,13 +61,16 @@ def make_engine(make_rig, monkeypatch):
 
 def reset(rig):
     assert rig.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
-    rig.run([5])  # The first step afterwards brings the new name.
 
 
 CHANGES = {
     "load_weights": lambda worker: worker.get_model().load_weights([]),
     "reload from memory": lambda worker: worker.reload_weights(iter([])),
-    "weight transfer": lambda worker: worker.update_weights({}),
+    "start_weight_update": lambda worker: worker.start_weight_update(),
+    "update_weights": lambda worker: worker.update_weights({}),
+    "finish_weight_update": lambda worker: worker.finish_weight_update(),
+    "reset_weights": lambda worker: worker.reset_weights(),
+    "discard": lambda worker: worker.discard(("weights",)),
     "apply_model": lambda worker: worker.apply_model(id),
     "worker extension": lambda worker: worker.write_parameters(),
     "deep sleep": lambda worker: worker.sleep(level=2),
@@ -89,6 +93,14 @@ def test_new_weights_share_nothing_with_old_ones(make_rig, make_engine, change):
     assert old.run(prompt(200, seed=1)).computed == 200
     old.forget_local_cache()
     assert old.run(prompt(200)).computed == 8
+
+
+def test_beside_another_connector_new_weights_end_sharing(make_engine):
+    rig, call = make_engine(neighbour={"cache_prefix": "theirs"}, is_first=False)
+    call(lambda worker: worker.reload_weights())
+    reset(rig)
+    rig.run(prompt(200))
+    assert rig.totals["saved_tokens"] == 0
 
 
 def test_a_plain_sleep_or_a_reset_keeps_every_hit(make_rig, make_engine):

@@ -1,5 +1,6 @@
 """What crosses between the scheduler and the worker."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -22,6 +23,10 @@ class Span:
     """The request's block table, from token 0."""
 
 
+def count_tokens(spans: Iterable[Span]) -> int:
+    return sum(span.end - span.start for span in spans)
+
+
 @dataclass(frozen=True)
 class SaveJob:
     """One step's saves. Their blocks stay pinned until the worker reports the id."""
@@ -39,6 +44,8 @@ class StepPlan(KVConnectorMetadata):
     identity: str | None = None
     """The identity in those keys, which new weights may have outdated."""
     tokens: int = 0
+    has_prefill: bool = False
+    wants_report: bool = False
     cache_was_empty: bool = False
     """Nothing has been loaded or computed since the prefix cache was reset."""
     bad_steps_seen: int = 0

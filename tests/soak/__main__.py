@@ -18,7 +18,7 @@ from tests.support.servers import Server
 
 # A smaller model on the CPU, where the engines would otherwise leave the pool idle.
 SHAPE = {} if HAS_GPU else {"num_hidden_layers": 2, "num_key_value_heads": 2, "head_dim": 32}
-DTYPE, VALUE_BYTES = ("float16", 2) if HAS_GPU else ("float32", 4)
+DTYPE, VALUE_BYTES = ("bfloat16", 2) if HAS_GPU else ("float32", 4)
 CONVERSATIONS, CLIENTS = (384, 16) if HAS_GPU else (144, 4)
 LOCAL_CACHE_TOKENS = CLIENTS * 1536
 CHUNK = 256

@@ -62,14 +62,13 @@ def reload_weights(llm, path):
     llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
 
 
-def load_weights_as_a_trainer_does(llm, path):
-    from safetensors.torch import load_file
+def write_parameters(llm):
+    def write(worker):
+        for name, parameter in worker.get_model().named_parameters():
+            if "norm" in name:
+                parameter.data.mul_(1.5)
 
-    weights = load_file(Path(path, "model.safetensors"))
-    changed = [
-        (name, weight) for name, weight in weights.items() if "norm" in name or "embed" in name
-    ]
-    llm.collective_rpc(lambda worker: worker.get_model().load_weights(changed))
+    llm.collective_rpc(write)
 
 
 def describe(llm):

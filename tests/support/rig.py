@@ -31,7 +31,7 @@ from vllm.v1.worker.utils import allocate_kv_cache
 from tests.support import pools
 from tests.support.checkpoints import DEVICE
 from tests.support.forward import SAMPLED_TOKEN, Forward
-from vllm_kvpool import compat
+from vllm_kvpool.compat.weight_calls import Effect
 
 BLOCK = 32
 CHUNK = 64
@@ -263,10 +263,10 @@ class Rig:
 
         loader.submit = submit
 
-    def change_weights(self, weights, effect=compat.Effect.ALTERS_WEIGHTS):
+    def change_weights(self, weights):
         with ExitStack() as stack:
             for runner in self.runners:
-                stack.enter_context(runner._around_worker_call("the rig", effect))
+                stack.enter_context(runner._around_worker_call("the rig", Effect.ALTERS_WEIGHTS))
             self.forward.weights = weights
 
     def step(self):

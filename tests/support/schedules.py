@@ -25,7 +25,7 @@ from tests.support.rig import BLOCK, IS_OLD_VLLM, Rig
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool.client import Session
 
-MAX_STEPS_TO_FINISH = 3000
+MAX_STEPS_TO_FINISH = 10_000
 ODD_PARAMETERS = [
     None,
     None,
@@ -137,6 +137,7 @@ class Schedule:
             "scheduler.lookup.Lane": make_lane,
             "scheduler.lookup._WAIT_SECONDS_PER_STEP": 0,
             "scheduler.lookup._DEADLINE_SECONDS": 1e9,
+            "worker.loader._SLACK_SECONDS": 1e9,
             "pool.link.FIRST_REST_SECONDS": 0,
             "pool.client.SILENCE_SECONDS": 30,
             "pool.client.Session._call": call,
@@ -245,6 +246,8 @@ class Schedule:
         assert rig.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
         if new_weights == "after":
             rig.change_weights(self.random.random())
+        if new_weights and self.random.random() < 0.5:
+            rig.planner.expect_news()  # Otherwise, as if they came by a way that it cannot see.
         self.seen["new weights" if new_weights else "resets"] += 1
 
     def _damage(self, rig):

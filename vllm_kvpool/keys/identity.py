@@ -14,7 +14,7 @@ import vllm
 from vllm.config import VllmConfig
 
 from vllm_kvpool import compat
-from vllm_kvpool.compat import Effect
+from vllm_kvpool.compat.weight_calls import Effect
 from vllm_kvpool.keys.weights import changed_since, digest_files
 from vllm_kvpool.log import logger
 

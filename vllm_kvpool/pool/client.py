@@ -1,8 +1,10 @@
 """An engine's calls to this host's pool server. Every call has a deadline."""
 
+import math
 import os
 import select
 import socket
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -24,6 +26,8 @@ class Session:
 
     def __init__(self, files: ServerFiles, staging_bytes: int = 0) -> None:
         self.staging_address = 0
+        self.deadline = math.inf
+        """On the monotonic clock. Later than that, even a server that answers has failed."""
         with ExitStack() as self._resources:
             try:
                 self._open(files, staging_bytes)
@@ -62,8 +66,11 @@ class Session:
     def _call(self, operation: str, *arguments: object) -> Any:
         try:
             self._wire.send([operation, *arguments])
-            while not (reply := self._wire.receive()):
-                pass
+            reply = None
+            while not reply:
+                reply = self._wire.receive()
+                if time.monotonic() > self.deadline:
+                    raise PoolError(f"{operation}: too slow")
         except OSError as error:
             raise PoolError(f"{operation}: {error}") from error
         if "error" in reply:

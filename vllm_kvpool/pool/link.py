@@ -1,5 +1,6 @@
 """The circuit breaker between one of an engine's threads and the pool server."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -36,9 +37,11 @@ class Link(Generic[SessionT]):
         return self._session is not None
 
     @contextmanager
-    def session(self) -> Iterator[SessionT]:
+    def session(self, seconds: float = math.inf) -> Iterator[SessionT]:
+        """Work that fails, or takes longer than `seconds`, trips the breaker."""
         if self._session is None:
             raise PoolError("the pool is down")
+        self._session.deadline = time.monotonic() + seconds
         try:
             yield self._session
         except PoolError as error:

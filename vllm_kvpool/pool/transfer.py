@@ -64,5 +64,6 @@ class Transfer:
                 return
             results = move(keys, [self._slots[key] for key in keys], self._size)
             if self._is_abandoned and self._is_put:
-                client.remove(keys)  # Their staging may have been blanked under the put.
+                # Their staging may have been blanked under the put.
+                client.remove([key for key, code in zip(keys, results, strict=True) if code == OK])
             self._arrivals.put(dict(zip(keys, results, strict=True)))

@@ -82,7 +82,7 @@ class Lookups:
         self, database: ChunkedTokenDatabase, start: int, end: int, hashes: Sequence[bytes]
     ) -> int:
         batch_tokens = _FIRST_BATCH_CHUNKS * database.chunk_size
-        with suppress(PoolError), self._link.session() as session:
+        with suppress(PoolError), self._link.session(_DEADLINE_SECONDS) as session:
             while chunks := database.process_tokens(start, min(end, start + batch_tokens), hashes):
                 found = session.exists([chunk.key for chunk in chunks])
                 if not all(found):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from vllm.config import VllmConfig
 
 from vllm_kvpool import compat
+from vllm_kvpool.compat.weight_calls import watch_engine
 from vllm_kvpool.config import ConnectorSettings
 from vllm_kvpool.jobs import SaveJob, Span, StepPlan, WorkerReport, WorkerState
 from vllm_kvpool.metrics import Counters
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.outputs import KVConnectorOutput
     from vllm.v1.request import Request
+
+# A neighbour that is still looking up holds our hit back too. An idle step takes a millisecond.
+_NEIGHBOUR_LOOKUP_STEPS = 1000
 
 
 @dataclass
@@ -60,12 +64,19 @@ class Planner:
         self._async_loads = AsyncLoads(manager, self._pins)
         self._sync_loads = SyncLoads(manager.block_pool, self._steps_in_flight)
         compat.intercept_prefix_cache_reset(manager, self._reset_prefix_cache)
+        watch_engine(self.expect_news)
+
+    def expect_news(self) -> None:
+        """The weights may change, so admit no request before the worker has reported."""
+        self._has_heard_from_worker = False
 
     def _reset_prefix_cache(self, reset: Callable[[], bool]) -> bool:
         self._async_loads.undo_all()
         with self._pins.lifted():
             is_reset = reset()
         self._cache_is_empty |= is_reset
+        if self._worker.database is None:
+            self.expect_news()
         return is_reset
 
     @property
@@ -153,6 +164,8 @@ class Planner:
         plan = StepPlan(
             self._new_loads,
             tokens=step.total_num_scheduled_tokens,
+            has_prefill=step.total_num_scheduled_tokens > len(step.num_scheduled_tokens),
+            wants_report=not self._has_heard_from_worker,
             cache_was_empty=self._cache_is_empty,
             bad_steps_seen=self._worker.bad_steps,
         )
@@ -171,7 +184,8 @@ class Planner:
         vLLM admits no load into blocks that it has reserved, even for a request further back.
         """
         self._idle_steps = 0 if is_busy or not self._offers else self._idle_steps + 1
-        if self._idle_steps > self._steps_in_flight:
+        patience = _NEIGHBOUR_LOOKUP_STEPS if self._worker.has_neighbours else self._steps_in_flight
+        if self._idle_steps > patience:
             for progress in self._offers:
                 progress.may_load = False
 

@@ -1,6 +1,7 @@
 """The one load routine. Loading modes differ only in who waits for it."""
 
 import ctypes
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -17,6 +18,9 @@ from vllm_kvpool.log import logger
 from vllm_kvpool.pool import wire
 from vllm_kvpool.worker.mover import Mover, skipped
 from vllm_kvpool.worker.pinned import PinnedSegment, PinnedSession
+
+# How far a queue of loads may fall behind computing the same tokens.
+_SLACK_SECONDS = 1.0
 
 
 class _Batch(NamedTuple):
@@ -37,6 +41,7 @@ class Loader(Mover):
     model_is_idle = True
     """Set by the model's thread at each step, and read before each batch."""
     _segment: PinnedSegment | None = None
+    _idle_since = _seconds_behind = 0.0
 
     def _open_session(self) -> PinnedSession:
         try:
@@ -65,18 +70,32 @@ class Loader(Mover):
         super()._cleanup()
         self._drop_segment()
 
-    def submit(self, spans: Sequence[Span], after: object) -> Future[Loaded | None]:
+    def submit(
+        self, spans: Sequence[Span], after: object, compute_seconds: float = math.inf
+    ) -> Future[Loaded | None]:
         """Load the spans together. The result is None if nothing was tried."""
         if not self._link.is_up:
             return skipped()
-        return self.lane.submit(lambda: self._load(spans) if self._await_model(after) else None)
+        submitted = time.perf_counter()
 
-    def _load(self, spans: Sequence[Span]) -> Loaded:
+        def load() -> Loaded | None:
+            if submitted > self._idle_since:
+                self._seconds_behind = 0
+            if not self._await_model(after):
+                return None
+            loaded = self._load(spans, _SLACK_SECONDS + compute_seconds - self._seconds_behind)
+            self._seconds_behind = max(0, self._seconds_behind + loaded.seconds - compute_seconds)
+            self._idle_since = time.perf_counter()
+            return loaded
+
+        return self.lane.submit(load)
+
+    def _load(self, spans: Sequence[Span], allowed_seconds: float) -> Loaded:
         began = time.perf_counter()
         keys = [key for span in spans for key in span.keys]
         is_good = np.zeros(len(keys), bool)
         try:
-            with suppress(PoolError), self._link.session() as session:
+            with suppress(PoolError), self._link.session(allowed_seconds) as session:
                 self._copy_in(session, keys, self._format.pages(spans), is_good)
         finally:
             self._stream.drain()  # vLLM may reuse the blocks as soon as it hears of the load.

@@ -1,12 +1,12 @@
 """Whether loading is in fact quicker than computing, from the times of both."""
 
+import math
 from collections import deque
 
 from vllm_kvpool.device import Device
 
-# Shorter steps are mostly overhead, and say little about a prefill.
-MIN_STEP_TOKENS = 128
-_DECAY_PER_STEP = 0.8
+# By tokens and not by steps, since short steps are mostly overhead and make prefill look slow.
+_HALF_LIFE_TOKENS = 16384
 # A load that loses less than this is noise, and so are one or two that lose more.
 _TOLERATED_LOSS_SECONDS = 0.02
 _SLOW_LOADS_IN_A_ROW = 3
@@ -31,17 +31,19 @@ class Pace:
             if (seconds := self._device.seconds_between(*markers)) is None:
                 return
             self._unfinished_steps.popleft()
-            self._prefill_tokens = self._prefill_tokens * _DECAY_PER_STEP + tokens
-            self._prefill_seconds = self._prefill_seconds * _DECAY_PER_STEP + seconds
+            decay = 0.5 ** (tokens / _HALF_LIFE_TOKENS)
+            self._prefill_tokens = self._prefill_tokens * decay + tokens
+            self._prefill_seconds = self._prefill_seconds * decay + seconds
+
+    def compute_seconds(self, tokens: int) -> float:
+        """Infinite until a step has been timed."""
+        self._collect_steps()
+        if not self._prefill_tokens:
+            return math.inf
+        return tokens * self._prefill_seconds / self._prefill_tokens
 
     def add_load(self, tokens: int, seconds: float) -> None:
-        self._collect_steps()
-        if not (tokens and self._prefill_tokens):
-            return
-        loss = seconds - tokens * self._prefill_seconds / self._prefill_tokens
-        if loss > _TOLERATED_LOSS_SECONDS:
-            self._slow_loads += 1
-        elif loss <= 0 or self.slow_load_rate is not None:
-            self._slow_loads = 0
+        has_lost = seconds > self.compute_seconds(tokens) + _TOLERATED_LOSS_SECONDS
+        self._slow_loads = self._slow_loads + 1 if has_lost else 0
         is_slow = self._slow_loads >= _SLOW_LOADS_IN_A_ROW
         self.slow_load_rate = tokens / seconds if is_slow else None

@@ -10,10 +10,10 @@ import torch
 from vllm.config import VllmConfig
 
 from vllm_kvpool import compat
-from vllm_kvpool.compat import Effect
+from vllm_kvpool.compat.weight_calls import Effect, watch_worker
 from vllm_kvpool.config import ConnectorSettings
 from vllm_kvpool.device import open_device
-from vllm_kvpool.jobs import Span, StepPlan, WorkerReport, WorkerState
+from vllm_kvpool.jobs import Span, StepPlan, WorkerReport, WorkerState, count_tokens
 from vllm_kvpool.keys.identity import EngineIdentity
 from vllm_kvpool.keys.token_database import ChunkedTokenDatabase, default_chunk_size
 from vllm_kvpool.log import logger
@@ -25,7 +25,7 @@ from vllm_kvpool.worker import chunk_format
 from vllm_kvpool.worker.layout import PageLayout
 from vllm_kvpool.worker.loader import Loaded, Loader
 from vllm_kvpool.worker.mover import Mover, skipped
-from vllm_kvpool.worker.pace import MIN_STEP_TOKENS, Pace
+from vllm_kvpool.worker.pace import Pace
 from vllm_kvpool.worker.saver import Saver
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Runner:
         self._database: ChunkedTokenDatabase | None = None
         self._movers: list[Mover] = []
         self._plan = StepPlan()
-        self._keys_are_current = self._is_timed = False
+        self._keys_are_current = False
         self._before_forward: object = None
         self._loads: list[tuple[Span, Future[Loaded | None]]] = []
         self._saves: dict[int, Future[None]] = {}
@@ -78,7 +78,7 @@ class Runner:
         self._format = chunk_format.ChunkFormat(layout, chunk_size)
         self._device = open_device(device)
         self._pace = Pace(self._device)
-        compat.watch_worker(self._around_worker_call)
+        watch_worker(self._around_worker_call)
         meet_pool(settings)
         self._share()
         if device.type == "cpu":
@@ -125,7 +125,8 @@ class Runner:
 
     def begin_step(self, plan: StepPlan) -> None:
         self.start()
-        if self._database is None and plan.cache_was_empty:
+        # A neighbour may go on loading the old weights' KV, which we would then save.
+        if self._database is None and plan.cache_was_empty and not self._has_neighbours:
             self._share()
         self._plan = plan
         self._keys_are_current = self._database is not None and (
@@ -133,10 +134,9 @@ class Runner:
         )
         if self._settings.load_async and (plan.loads or self._loads):
             self._loader.model_is_idle = not plan.tokens
-        # A step that waits for a load would make prefill look slow.
-        waits_for_load = bool(plan.loads) and not self._settings.load_async
-        self._is_timed = plan.tokens >= MIN_STEP_TOKENS and not waits_for_load
-        if plan.loads or self._is_timed:
+        if plan.wants_report:
+            self._reported = None
+        if plan.loads or plan.has_prefill:
             # Earlier work may still write to the blocks; this step's forward pass cannot.
             self._before_forward = self._device.mark()
 
@@ -144,13 +144,15 @@ class Runner:
         spans, self._plan.loads = self._plan.loads, []
         if self._settings.load_async:
             self._loads += [(span, self._load([span])) for span in spans]
-        elif spans and not self._settle(spans, self._load(spans).result()):
-            self._bad_steps += 1
+        elif spans:
+            self._bad_steps += not self._settle(spans, self._load(spans).result())
+            self._before_forward = self._device.mark()  # Or the load would count as prefill.
 
     def _load(self, spans: list[Span]) -> Future[Loaded | None]:
         if not self._keys_are_current:
             return skipped()
-        return self._loader.submit(spans, self._before_forward)
+        compute_seconds = self._pace.compute_seconds(count_tokens(spans))
+        return self._loader.submit(spans, self._before_forward, compute_seconds)
 
     def _settle(self, spans: list[Span], loaded: Loaded | None) -> bool:
         """The one exit of every load. True if all arrived."""
@@ -164,13 +166,13 @@ class Runner:
                 )
                 self._failed_requests.append(span.request_id)
         if all_arrived := len(self._failed_requests) == failures:
-            self._pace.add_load(sum(span.end - span.start for span in spans), seconds)
+            self._pace.add_load(count_tokens(spans), seconds)
         return all_arrived
 
     def start_saves(self) -> None:
         plan, self._plan = self._plan, replace(self._plan, save=None, used_prefixes=[])
-        after_forward = self._device.mark() if plan.save or self._is_timed else None
-        if self._is_timed:
+        after_forward = self._device.mark() if plan.save or plan.has_prefill else None
+        if plan.has_prefill:
             self._pace.add_step(plan.tokens, self._before_forward, after_forward)
         # Until the scheduler has repaired a bad step, any request may have read its garbage.
         is_sound = self._keys_are_current and plan.bad_steps_seen == self._bad_steps

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from vllm_kvpool.errors import PoolError
-from vllm_kvpool.jobs import Span
+from vllm_kvpool.jobs import Span, count_tokens
 from vllm_kvpool.worker.mover import Mover, skipped
 from vllm_kvpool.worker.pinned import PinnedSession
 
@@ -37,7 +37,7 @@ class Saver(Mover):
     def submit(self, spans: Sequence[Span], after: object) -> Future[None]:
         """Save whole chunks. Their blocks may be read until the future is done."""
         if not self._link.is_up:
-            self._counters.add(dropped_save_tokens=sum(span.end - span.start for span in spans))
+            self._counters.add(dropped_save_tokens=count_tokens(spans))
             return skipped()
         return self.lane.submit(lambda: self._save(spans, after))
 

@@ -1,4 +1,4 @@
-"""All that differs between vLLM 0.32 and 0.36, and all use of vLLM's private parts."""
+"""Seeing the calls that can change an engine's weights, of which vLLM tells no connector."""
 
 import enum
 import functools
@@ -7,78 +7,9 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from pathlib import Path
 from typing import Any
 
-from vllm.config import KVTransferConfig, VllmConfig
-from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.utils.import_utils import resolve_obj_by_qualname
-from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.request import Request
-
-# 0.36 describes a group by its manager and 0.32 by its spec. The scheduler changed with it.
-_HAS_GROUP_MANAGERS = hasattr(KVCacheConfig, "stage_groups")
-
-
-def layer_specs(group: Any) -> list[Any]:
-    if _HAS_GROUP_MANAGERS:
-        return list(group.kv_cache_specs.values())
-    uniform = getattr(group.kv_cache_spec, "kv_cache_specs", None)
-    return list(uniform.values()) if uniform else [group.kv_cache_spec]
-
-
-def block_size(group: Any) -> int:
-    return int(layer_specs(group)[0].block_size)
-
-
-def cache_kinds(group: Any) -> set[str]:
-    """Such as FullAttention, SlidingWindow, Mamba or MLAAttention."""
-    kinds = {type(spec).__name__.removesuffix("Spec") for spec in layer_specs(group)}
-    if _HAS_GROUP_MANAGERS:
-        return kinds - {"Attention"} | {group.manager_cls.__name__.removesuffix("Manager")}
-    return kinds
-
-
-def may_read_pool(request: Any) -> bool:
-    """False for a request that needs every token computed, such as one with prompt logprobs."""
-    if hasattr(Request, "skip_reading_external_kv"):
-        return not request.skip_reading_external_kv
-    return not request.skip_reading_prefix_cache
-
-
-def recovers_from_sync_load_failure(config: VllmConfig) -> bool:
-    """0.32 only rewinds a counter, which a step in flight and its new model runner ignore."""
-    if _HAS_GROUP_MANAGERS:
-        return True
-    return not (config.scheduler_config.async_scheduling or config.use_v2_model_runner)
-
-
-def configured_at_ns(config: VllmConfig) -> int:
-    """A moment before the weights were read."""
-    return int(config.instance_id.split("_")[0])  # Ray adds the data-parallel rank.
-
-
-def checkpoint_files(config: VllmConfig) -> list[Path]:
-    """The files that vLLM's default loader reads, chosen by that loader."""
-    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
-
-    model = config.model_config
-    loader = DefaultModelLoader(config.load_config)
-    files = loader._prepare_weights(model.model, None, model.revision, True, None)[1]
-    return sorted(map(Path, files))
-
-
-def outer_transfer_config(own: KVTransferConfig) -> KVTransferConfig | None:
-    """In a worker, the settings of the MultiConnector that we are part of, if any."""
-    outer = get_kv_transfer_group()._kv_transfer_config if has_kv_transfer_group() else own
-    return None if outer is own else outer
-
-
-def intercept_prefix_cache_reset(
-    manager: Any, handler: Callable[[Callable[[], bool]], bool]
-) -> None:
-    """vLLM calls a connector only after it has tried the reset, and not for every one."""
-    manager.reset_prefix_cache = functools.partial(handler, manager.reset_prefix_cache)
 
 
 class Effect(enum.Enum):
@@ -110,11 +41,12 @@ _EFFECTS: dict[str, Callable[..., Effect]] = {
 
 Watcher = Callable[[str, Effect], AbstractContextManager[None]]
 _watchers: list[weakref.WeakMethod[Watcher]] = []
+_listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
 _calls_under_way: list[str] = []
 
 
 def watch_worker(watcher: Watcher) -> None:
-    """Enter a bound method around each call that can change weights; vLLM tells no connector."""
+    """In a worker: enter a bound method's context around each such call."""
     worker_module = sys.modules.get("vllm.v1.worker.gpu_worker")  # The CPU worker's base too.
     if worker_module is None:
         return
@@ -130,15 +62,42 @@ def watch_worker(watcher: Watcher) -> None:
     _watchers.append(weakref.WeakMethod(watcher))
 
 
-def _watch_instance(worker: Any) -> None:
+def watch_engine(listener: Callable[[], None]) -> None:
+    """Beside the scheduler: call a bound method when such a call is sent to the workers."""
+    core_module = sys.modules.get("vllm.v1.engine.core")
+    if core_module is None:
+        return
+    if not _listeners:
+        send = core_module.EngineCore.collective_rpc
+
+        @functools.wraps(send)
+        def collective_rpc(core: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
+            if callable(method):
+                # A function can do anything, and reaches the worker through no call of its own.
+                send(core, "apply_model", args=(id,))
+            if callable(method) or method in _effects(core.vllm_config.parallel_config):
+                for reference in _listeners:
+                    if (each := reference()) is not None:
+                        each()
+            return send(core, method, *args, **kwargs)
+
+        core_module.EngineCore.collective_rpc = collective_rpc
+    _listeners.append(weakref.WeakMethod(listener))
+
+
+def _effects(parallel_config: Any) -> dict[str, Callable[..., Effect]]:
     effects = dict(_EFFECTS)
-    if extension := worker.parallel_config.worker_extension_cls:
+    if extension := parallel_config.worker_extension_cls:
         # This is how trainers write to parameters, and we cannot tell which methods do.
         extension_class = resolve_obj_by_qualname(extension)
         for name, _ in inspect.getmembers(extension_class, inspect.isfunction):
             if not name.startswith("__"):
                 effects[name] = _alters
-    for name, effect_of in effects.items():
+    return effects
+
+
+def _watch_instance(worker: Any) -> None:
+    for name, effect_of in _effects(worker.parallel_config).items():
         _watch(worker, name, effect_of)
     _watch(worker.get_model(), "load_weights", _alters)
 
