@@ -216,7 +216,7 @@ def test_a_pool_that_answers_but_crawls_trips_the_breaker(make_rig, monkeypatch,
     outcomes = [rig.add(prompt(300, seed)) for seed in range(8)]
     rig.step_until(lambda: all(outcome.tokens for outcome in outcomes))
     assert time.monotonic() - began < WORST_WAIT_SECONDS
-    link = rig.planner._lookups._link if operation == "exists" else rig.runner._loader._link
+    link = rig.planner._hits.lookups._link if operation == "exists" else rig.runner._loader._link
     pools.wait_until(lambda: not link.is_up, seconds=0.4)
 
 

@@ -121,7 +121,7 @@ def test_prompts_that_never_repeat_take_no_more_steps_than_without_saving(make_r
         return len(rig.plans) - before
 
     saving, plain = make_rig(role="kv_producer"), make_rig(role="kv_producer")
-    plain.planner._saves = False
+    plain.planner._saves._is_producer = False
     with hold(saving.runner._saver):  # So no step can have done any of the saving.
         assert steps(saving) == steps(plain)
     saving.finish()

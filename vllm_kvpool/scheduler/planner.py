@@ -1,7 +1,6 @@
 """Decides each step's loads and saves. Runs on the scheduler's thread alone."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from vllm.config import VllmConfig
@@ -9,12 +8,13 @@ from vllm.config import VllmConfig
 from vllm_kvpool import compat
 from vllm_kvpool.compat.weight_calls import watch_engine
 from vllm_kvpool.config import ConnectorSettings
-from vllm_kvpool.jobs import SaveJob, Span, StepPlan, WorkerReport, WorkerState
+from vllm_kvpool.jobs import Span, StepPlan, WorkerReport, WorkerState
 from vllm_kvpool.metrics import Counters
 from vllm_kvpool.scheduler.async_loads import AsyncLoads
-from vllm_kvpool.scheduler.lookup import Lookup, Lookups
+from vllm_kvpool.scheduler.hits import Hits
 from vllm_kvpool.scheduler.pins import BlockPins
-from vllm_kvpool.scheduler.policy import LoadPolicy
+from vllm_kvpool.scheduler.progress import Progress, block_table
+from vllm_kvpool.scheduler.saves import Saves
 from vllm_kvpool.scheduler.sync_loads import SyncLoads
 
 if TYPE_CHECKING:
@@ -27,40 +27,25 @@ if TYPE_CHECKING:
 _NEIGHBOUR_LOOKUP_STEPS = 1000
 
 
-@dataclass
-class _Progress:
-    request: "Request"
-    may_load: bool
-    lookup: Lookup | None = None
-    local_tokens: int = 0
-    declined_tokens: int = 0
-    saved_until: int = 0
-    deferred_tokens: int = 0
-    """Computed, but left for a later step."""
-    has_refreshed: bool = False
-
-
 class Planner:
     def __init__(self, config: VllmConfig, settings: ConnectorSettings, counters: Counters):
         assert config.kv_transfer_config is not None
         self._loads = config.kv_transfer_config.is_kv_consumer
-        self._saves = config.kv_transfer_config.is_kv_producer
+        self._is_producer = config.kv_transfer_config.is_kv_producer
         self._loads_in_step = self._loads and not settings.load_async
         self._counters = counters
-        self._lookups = Lookups(settings)
-        self._policy = LoadPolicy(settings.load_policy == "always")
+        self._hits = Hits(settings)
         self._steps_in_flight = config.max_concurrent_batches
         self._has_heard_from_worker = False
         self._worker = WorkerState(database=None)
-        self._requests: dict[str, _Progress] = {}
+        self._requests: dict[str, Progress] = {}
         self._new_loads: list[Span] = []
         self._admitted: set[str] = set()
-        self._offers: list[_Progress] = []
-        self._idle_steps = 0
         self._cache_is_empty = True
 
     def bind(self, manager: "KVCacheManager") -> None:
         self._pins = BlockPins(manager.block_pool)
+        self._saves = Saves(self._is_producer, self._pins)
         self._async_loads = AsyncLoads(manager, self._pins)
         self._sync_loads = SyncLoads(manager.block_pool, self._steps_in_flight)
         compat.intercept_prefix_cache_reset(manager, self._reset_prefix_cache)
@@ -87,9 +72,9 @@ class Planner:
     def awaits_worker(self) -> bool:
         return self.has_pinned_blocks or self._async_loads.any_in_flight
 
-    def _progress(self, request: "Request") -> _Progress:
+    def _progress(self, request: "Request") -> Progress:
         if request.request_id not in self._requests:
-            self._requests[request.request_id] = _Progress(request, self._loads)
+            self._requests[request.request_id] = Progress(request, self._loads)
         return self._requests[request.request_id]
 
     def match(self, request: "Request", local_tokens: int) -> int | None:
@@ -101,24 +86,7 @@ class Planner:
             return 0
         if self._loads_in_step and self._is_arriving(request, local_tokens, database.block_size):
             return None  # Were that load to fail, 0.32 would rewind only the request that made it.
-        if not progress.may_load or not compat.may_read_pool(request):
-            return 0
-        # The last token is always computed, for its logits.
-        end = (request.num_tokens - 1) // database.block_size * database.block_size
-        if min(end, request.num_tokens - request.num_tokens % database.chunk_size) <= local_tokens:
-            return 0
-        progress.local_tokens = local_tokens
-        if progress.lookup is None or progress.lookup.start > local_tokens:
-            hashes = list(request.block_hashes)
-            progress.lookup = self._lookups.begin(database, local_tokens, end, hashes)
-        stored_until = self._lookups.result(progress.lookup) if progress.lookup else 0
-        if stored_until is None:
-            return None
-        stored = max(0, min(stored_until, end) - local_tokens)
-        progress.declined_tokens = stored - self._policy.worth_loading(stored, database.chunk_size)
-        if stored > progress.declined_tokens:
-            self._offers.append(progress)
-        return stored - progress.declined_tokens
+        return self._hits.offer(progress, database, local_tokens)
 
     def _is_arriving(self, request: "Request", local_tokens: int, block_size: int) -> bool:
         """Whether the local hit has blocks that this very step is to load."""
@@ -137,26 +105,20 @@ class Planner:
         self._counters.add(declined_load_tokens=progress.declined_tokens)
         progress.declined_tokens = 0
         if tokens_to_load:
-            self._policy.note_load()
+            self._hits.policy.note_load()
             if not self._loads_in_step:
                 self._async_loads.begin(request)
             start, end = progress.local_tokens, progress.local_tokens + tokens_to_load
-            self._new_loads.append(self._span(request, start, end, blocks.get_block_ids()[0]))
+            assert self._worker.database is not None
+            table = blocks.get_block_ids()[0]
+            self._new_loads.append(progress.span(self._worker.database, start, end, table))
             if start <= progress.saved_until:
                 progress.saved_until = max(progress.saved_until, end)
-
-    def _span(self, request: "Request", start: int, end: int, block_ids: list[int]) -> Span:
-        return Span(request.request_id, start, end, self._keys(request, start, end), block_ids)
-
-    def _keys(self, request: "Request", start: int, end: int) -> list[str]:
-        assert self._worker.database is not None
-        chunks = self._worker.database.process_tokens(start, end, request.block_hashes)
-        return [chunk.key for chunk in chunks]
 
     def plan_step(self, step: "SchedulerOutput") -> StepPlan:
         if self._loads_in_step or self._worker.has_neighbours:
             prefills = {
-                request_id: _block_table(step, request_id)
+                request_id: block_table(step, request_id)
                 for request_id, tokens in step.num_scheduled_tokens.items()
                 if tokens > 1 or request_id in self._admitted
             }
@@ -171,59 +133,14 @@ class Planner:
         )
         if database := self._worker.database:
             plan.identity = database.identity
-            self._plan_prompts(step, plan, database.chunk_size, database.block_size)
+            # Our worker knows when its own load has failed, but not when a neighbour's has.
+            is_in_doubt = self._worker.has_neighbours and self._sync_loads.any_in_flight
+            self._saves.add_to(plan, step, self._requests, database, is_in_doubt)
         self._cache_is_empty &= not self._admitted
-        self._withdraw_stuck_offers(is_busy=plan.tokens > 0 or self.awaits_worker)
-        self._new_loads, self._admitted, self._offers = [], set(), []
-        self._lookups.end_step()
-        return plan
-
-    def _withdraw_stuck_offers(self, is_busy: bool) -> None:
-        """A hit that an idle engine does not take would block the queue for ever.
-
-        vLLM admits no load into blocks that it has reserved, even for a request further back.
-        """
-        self._idle_steps = 0 if is_busy or not self._offers else self._idle_steps + 1
+        self._new_loads, self._admitted = [], set()
         patience = _NEIGHBOUR_LOOKUP_STEPS if self._worker.has_neighbours else self._steps_in_flight
-        if self._idle_steps > patience:
-            for progress in self._offers:
-                progress.may_load = False
-
-    def _plan_prompts(
-        self, step: "SchedulerOutput", plan: StepPlan, chunk_size: int, block_size: int
-    ) -> None:
-        """Save each prompt's chunks in the step that completes them.
-
-        That includes a local hit, without which the rest would be of no use to other engines.
-        """
-        # Our worker knows when its own load has failed, but not when a neighbour's has.
-        may_save = self._pins.has_room and not (
-            self._worker.has_neighbours and self._sync_loads.any_in_flight
-        )
-        spans: list[Span] = []
-        block_ids: list[int] = []
-        for request_id, tokens in step.num_scheduled_tokens.items():
-            progress = self._requests.get(request_id)
-            if progress is None:
-                continue
-            request = progress.request
-            whole = request.num_prompt_tokens - request.num_prompt_tokens % chunk_size
-            end = min(request.num_computed_tokens + tokens, whole) // chunk_size * chunk_size
-            if self._saves and end > progress.saved_until:
-                start = progress.saved_until - progress.saved_until % chunk_size
-                if not may_save:
-                    progress.deferred_tokens = end - start
-                    continue
-                progress.saved_until, progress.deferred_tokens = end, 0
-                progress.has_refreshed = False
-                table = _block_table(step, request_id)
-                spans.append(self._span(request, start, end, table))
-                block_ids += table[start // block_size : end // block_size]
-            if 0 < end == whole and not progress.has_refreshed:
-                progress.has_refreshed = True
-                plan.used_prefixes.append(self._keys(request, 0, end))
-        if spans:
-            plan.save = SaveJob(self._pins.pin(block_ids), spans)
+        self._hits.end_step(plan.tokens > 0 or self.awaits_worker, patience)
+        return plan
 
     def take_output(self, output: "KVConnectorOutput") -> None:
         self._async_loads.arrive(output.finished_recving or ())
@@ -239,7 +156,7 @@ class Planner:
             for each in self._requests.values():
                 each.lookup, each.saved_until = None, 0
         self._has_heard_from_worker, self._worker = True, report.state
-        self._policy.take_rate(report.state.slow_load_rate)
+        self._hits.policy.take_rate(report.state.slow_load_rate)
         for job_id in report.released_saves:
             self._pins.release(job_id)
         for request_id in report.failed_requests:
@@ -255,11 +172,4 @@ class Planner:
                 progress.lookup.stored_until.cancel()
 
     def close(self) -> None:
-        self._lookups.close()
-
-
-def _block_table(step: "SchedulerOutput", request_id: str) -> list[int]:
-    assert step.kv_connector_block_state is not None
-    tables = step.kv_connector_block_state.get_block_ids(request_id)
-    assert tables is not None
-    return tables[0]
+        self._hits.lookups.close()
