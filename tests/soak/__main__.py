@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import pickle
 import statistics
 import sys
 import tempfile
@@ -55,6 +56,17 @@ def inject(cluster, servers, seconds, interval):
         recoveries.append(time.monotonic() - returned)
         print(f"{fault.__name__}: both engines load after {recoveries[-1]:.1f} s", flush=True)
     return recoveries, samples
+
+
+def check_service(traffic, servers, recoveries):
+    times = sorted(turn.seconds for each in traffic.conversations for turn in each.turns)
+    held = [server.metric("vllm:kv_cache_usage_perc") for server in servers]
+    totals = sum((server.totals() for server in servers), Counter())
+    yield not traffic.failures, f"failed requests: {traffic.failures[:3]} of {len(times)}"
+    yield True, f"request time: {statistics.median(times):.2f} s median, {times[-1]:.2f} s worst"
+    yield not any(held), f"share of KV blocks held at the end: {held}"
+    yield max(recoveries) < RECOVERY_SECONDS, f"slowest recovery: {max(recoveries):.1f} s"
+    yield totals["loaded_tokens"] > 0, f"counts: {dict(totals)}"
 
 
 def check_answers(model, conversations):
@@ -114,18 +126,12 @@ def run(folder, seconds, interval):
         traffic = Traffic([server.url for server in servers], CONVERSATIONS)
         recoveries, samples = asyncio.run(soak(traffic, cluster, servers, seconds, interval))
         time.sleep(2)
-        held = [server.metric("vllm:kv_cache_usage_perc") for server in servers]
-        totals = sum((server.totals() for server in servers), Counter())
-
-    times = sorted(turn.seconds for each in traffic.conversations for turn in each.turns)
-    yield not traffic.failures, f"failed requests: {traffic.failures[:3]} of {len(times)}"
-    yield True, f"request time: {statistics.median(times):.2f} s median, {times[-1]:.2f} s worst"
-    yield not any(held), f"share of KV blocks held at the end: {held}"
-    yield max(recoveries) < RECOVERY_SECONDS, f"slowest recovery: {max(recoveries):.1f} s"
-    yield totals["loaded_tokens"] > 0, f"counts: {dict(totals)}"
-    yield from check_answers(model, traffic.conversations)
-    if len(samples) >= MIN_SAMPLES_FOR_LEVELS:
-        yield from check_levels(samples)
+        with (folder / "conversations.pickle").open("wb") as file:
+            pickle.dump(traffic.conversations, file)
+        yield from check_service(traffic, servers, recoveries)
+        if len(samples) >= MIN_SAMPLES_FOR_LEVELS:
+            yield from check_levels(samples)
+        yield from check_answers(model, traffic.conversations)
 
 
 def main():
