@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from vllm_kvpool.config import ServerSettings
 from vllm_kvpool.errors import PoolError, SetupError
@@ -15,13 +15,28 @@ from vllm_kvpool.pool.server import serve
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvpool", description="Run a KV cache pool for vLLM.")
-    command = parser.add_subparsers(required=True).add_parser(
+    commands = parser.add_subparsers(required=True)
+    serve_command = commands.add_parser(
         "serve",
         help="hold this host's pool memory, for engines to come and go",
         description="Hold this host's pool memory, for engines to come and go. With no address, "
         "the pool is private to this user and host. KVPOOL_DIR selects among local pools.",
         argument_default=argparse.SUPPRESS,
     )
+    _add_serve_options(serve_command)
+    proxy_command = commands.add_parser(
+        "proxy",
+        help="serve the OpenAI API from prefill and decode servers",
+        description="Serve the OpenAI API. Each prompt goes to a prefill server, and its answer "
+        "comes from a decode server.",
+        argument_default=argparse.SUPPRESS,
+    )
+    _add_proxy_options(proxy_command)
+    return parser
+
+
+def _add_serve_options(command: argparse.ArgumentParser) -> None:
+    command.set_defaults(run=_serve)
     command.add_argument(
         "--pool-size",
         metavar="SIZE",
@@ -40,7 +55,33 @@ def _parser() -> argparse.ArgumentParser:
     cluster.add_argument("--protocol", help="tcp (default) or rdma")
     cluster.add_argument("--device-name", help="RDMA devices, such as mlx5_0,mlx5_1")
     cluster.add_argument("--metadata-server", help="the cluster's, if not P2PHANDSHAKE")
-    return parser
+
+
+def _add_proxy_options(command: argparse.ArgumentParser) -> None:
+    command.set_defaults(run=_proxy)
+    urls: dict[str, Any] = {"metavar": "URL", "nargs": "+", "action": "extend"}
+    command.add_argument("--prefill", **urls, help="servers that compute prompts")
+    command.add_argument("--decode", **urls, required=True, help="servers that generate answers")
+    command.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
+    command.add_argument("--port", help="the port to listen on (default: 8000)")
+    command.add_argument(
+        "--min-prompt-chars",
+        metavar="N",
+        help="shorter prompts go to decode alone; a token id counts as 4 (default: 2048)",
+    )
+    command.add_argument(
+        "--max-body-size", metavar="SIZE", help="refuse larger requests (default: 64MiB)"
+    )
+    command.add_argument(
+        "--health-timeout",
+        metavar="SECONDS",
+        help="give up on a server that answers nothing for this long (default: 10)",
+    )
+    command.add_argument(
+        "--drain-timeout",
+        metavar="SECONDS",
+        help="how long open requests may go on after SIGTERM (default: 25)",
+    )
 
 
 def _detach() -> Callable[[], object]:
@@ -54,12 +95,24 @@ def _detach() -> Callable[[], object]:
     return lambda: os.write(writer, b"1")
 
 
-def main() -> NoReturn:
+def _serve(options: dict[str, Any]) -> NoReturn:
+    on_ready = _detach() if options.pop("detach", False) else lambda: None
+    serve(ServerSettings.parse(options), on_ready)
+
+
+def _proxy(options: dict[str, Any]) -> None:
+    # Imported late: `serve` needs none of it, and must enter its namespace before any thread runs.
+    from vllm_kvpool.proxy.app import run
+    from vllm_kvpool.proxy.settings import ProxySettings
+
+    run(ProxySettings.parse(options))
+
+
+def main() -> None:
     options = vars(_parser().parse_args())
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    on_ready = _detach() if options.pop("detach", False) else lambda: None
     try:
-        serve(ServerSettings.parse(options), on_ready)
+        options.pop("run")(options)
     except (SetupError, PoolError) as error:
         print(f"kvpool: {error}", file=sys.stderr)
         os._exit(EXIT_BAD_SETUP if isinstance(error, SetupError) else 1)  # As `serve` does.

@@ -1,0 +1,1 @@
+"""`kvpool proxy`: an OpenAI-compatible front door to prefill and decode servers."""
