@@ -35,3 +35,4 @@ lint: .venv/flavour
 
 bench: .venv/flavour
 	.venv/bin/python -m benchmarks
+	.venv/bin/python -m benchmarks.hand_off

@@ -1,6 +1,5 @@
 """Time to first token, by where the prompt's KV comes from."""
 
-import json
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,17 +10,11 @@ from typing import Any
 
 from benchmarks import geometry
 from benchmarks.engine import Engine
-from benchmarks.pools import our_pool, peer_pool
+from benchmarks.pools import PEER_TUNING, our_pool, peer_pool
 
 Row = dict[int, float]
 Contender = tuple[dict[str, Any] | None, dict[str, str]]
 
-PEER_TUNING = {
-    "VLLM_KV_CACHE_LAYOUT": "BLNHC",
-    "VLLM_MOONCAKE_LOAD_RECV_THREADS": "4",
-    "MC_TCP_SLICE_SIZE": "4194304",
-    "MC_NUM_TCP_IO_THREADS": "4",
-}
 _WARM_UPS = 2
 
 
@@ -35,8 +28,7 @@ class FirstToken:
     def __init__(self, folder: Path, lengths: Sequence[int], repeats: int) -> None:
         self._folder, self._lengths, self._repeats = folder, lengths, repeats
         self._model = folder / "model"
-        self._model.mkdir()
-        (self._model / "config.json").write_text(json.dumps(geometry.CONFIG))
+        geometry.save_model(self._model)
         self._peer_bytes = int(sum(lengths) * geometry.TOKEN_BYTES * 1.5)
         self.milliseconds: dict[str, Row] = {}
         self.load_rates: dict[str, Row] = {}

@@ -1,5 +1,8 @@
 """The shape of Llama-3.1-8B, which is all that timing needs of a model."""
 
+import json
+from pathlib import Path
+
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -17,3 +20,9 @@ CONFIG = {
 LAYERS, KV_HEADS, HEAD_SIZE = 32, 8, 128
 BLOCK_SIZE = 64  # The default of vLLM 0.36.
 TOKEN_BYTES = LAYERS * KV_HEADS * HEAD_SIZE * 2 * 2
+
+
+def save_model(folder: Path) -> None:
+    """For `--load-format=dummy`."""
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(CONFIG))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -14,6 +15,12 @@ from vllm_kvpool.pool.directory import ServerFiles
 from vllm_kvpool.pool.launch import join_or_start
 from vllm_kvpool.pool.network import free_ports
 
+PEER_TUNING = {
+    "VLLM_KV_CACHE_LAYOUT": "BLNHC",
+    "VLLM_MOONCAKE_LOAD_RECV_THREADS": "4",
+    "MC_TCP_SLICE_SIZE": "4194304",
+    "MC_NUM_TCP_IO_THREADS": "4",
+}
 _OWNER = """
 import sys, time
 from mooncake.store import MooncakeDistributedStore
@@ -24,13 +31,15 @@ time.sleep(86400)
 
 
 @contextmanager
-def _running(command: list[str], log: Path, environment: dict[str, str]) -> Iterator[None]:
+def running(command: list[str], log: Path, environment: dict[str, str]) -> Iterator[None]:
     with log.open("w") as file:
-        process = subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | environment)
+        process = subprocess.Popen(
+            command, stdout=file, stderr=file, env=os.environ | environment, process_group=0
+        )
     try:
         yield
     finally:
-        process.kill()
+        os.killpg(process.pid, signal.SIGKILL)  # A server has children.
         process.wait()
 
 
@@ -66,7 +75,7 @@ def peer_pool(folder: Path, size: int, environment: dict[str, str]) -> Iterator[
     (folder / "mooncake.json").write_text(json.dumps(settings))
     owner = [sys.executable, "-c", _OWNER, address, str(size)]
     with (
-        _running(master, folder / "master.log", {}),
-        _running(owner, folder / "owner.log", environment),
+        running(master, folder / "master.log", {}),
+        running(owner, folder / "owner.log", environment),
     ):
         yield environment | {"MOONCAKE_CONFIG_PATH": str(folder / "mooncake.json")}

@@ -1,11 +1,15 @@
 """The hooks' contracts with vLLM, and what is refused at start-up."""
 
 import pickle
+import re
 import time
+from pathlib import Path
 
 import pytest
+from prometheus_client import REGISTRY
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory, KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorProm
 
 import vllm_kvpool
 from tests.support.checkpoints import prompt
@@ -13,6 +17,7 @@ from tests.support.rig import BLOCK, IS_OLD_VLLM
 from vllm_kvpool.connector import KVPoolConnector
 from vllm_kvpool.errors import SetupError
 from vllm_kvpool.jobs import WorkerReport
+from vllm_kvpool.metrics import _MEANINGS
 
 
 def answer(rig, request, local_tokens=0):
@@ -98,6 +103,17 @@ def test_stats_give_what_is_new(make_rig):
     assert first.aggregate(second).reduce() == {"saved_tokens": 192}
 
 
+def test_every_count_is_a_prometheus_counter(make_rig):
+    rig = make_rig()
+    rig.run(prompt(130))
+    metrics = KVConnectorProm(rig.config, ["engine"], {0: ["0"]})
+    metrics.observe(rig.worker.get_kv_connector_stats().data)
+    assert REGISTRY.get_sample_value("vllm:kvpool_saved_tokens_total", {"engine": "0"}) == 128
+    source = "".join(file.read_text() for file in Path(vllm_kvpool.__file__).parent.rglob("*.py"))
+    calls = re.findall(r"_counters\.add\((.*?)\)\n", source, re.DOTALL)
+    assert set(re.findall(r"(\w+)=", " ".join(calls))) == set(_MEANINGS)
+
+
 def test_a_bad_option_is_reported_before_the_model_loads():
     assert not KVPoolConnector.requires_piecewise_for_cudagraph({})
     with pytest.raises(SetupError, match=r"kv_connector_extra_config: .*'chunk_size'"):
@@ -161,16 +177,20 @@ HOSTILE_PARAMETERS = [
     {"do_remote_prefill": True, "remote_block_ids": [[-1, 2**62]], "remote_host": "\0"},
     {"do_remote_decode": "yes", "do_remote_prefill": [0]},
     {"cache_salt": "theirs", "cache_prefix": "", "load_async": None},
+    {"do_remote_prefill": 1, "kvpool_names": {"a": []}},
 ]
 
 
 @pytest.mark.parametrize("load_async", [True, False], ids=["async", "sync"])
-def test_kv_transfer_params_neither_stop_the_engine_nor_cross_a_salt(make_rig, load_async):
+def test_kv_transfer_params_neither_stop_the_engine_nor_cross_a_salt(
+    make_rig, monkeypatch, load_async
+):
+    monkeypatch.setattr("vllm_kvpool.scheduler.hand_off._PATIENCE_SECONDS", 0.05)
     rig = make_rig(load_async=load_async)
     rig.run(prompt(200), cache_salt="theirs")
     keys = rig.keys(prompt(200), "theirs")
     for index, parameters in enumerate([*HOSTILE_PARAMETERS, {"keys": keys}]):
-        options = {"cache_salt": str(index), "extra_args": {"kv_transfer_params": parameters}}
-        for computed in (200, 8):
-            assert rig.run(prompt(200), **options).computed == computed
-            rig.forget_local_cache()
+        options = {"cache_salt": str(index), "params": parameters}
+        assert rig.run(prompt(200), **options).computed == 200
+        rig.forget_local_cache()
+        assert rig.run(prompt(200), **options).computed <= 8

@@ -18,7 +18,7 @@ def test_the_example_loads_the_prompt_and_stops_all_it_started():
     environment = os.environ | {"EXAMPLE_MARKER": marker, "SPT_NOENV": "1"}
     output = subprocess.check_output([sys.executable, EXAMPLE], env=environment, text=True)
     loaded, total = map(int, re.search(r"from the pool: +(\d+) of (\d+)", output).groups())
-    assert total > 1000 and 0 < total - loaded <= 256
+    assert total > 1000 and loaded == total - 1
     assert re.search(r"Text matches: +yes", output)
 
     def survivors():

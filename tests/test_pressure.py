@@ -75,6 +75,17 @@ def test_a_refused_put_is_dropped_and_counted_when(make_rig, monkeypatch, end):
     assert not any(rig.stored(prompt(300)))
 
 
+def test_hand_offs_get_through_a_pool_that_turns_over_in_three_seconds(make_rig):
+    """The proportions of an 8B model that prefills at full rate into a default pool."""
+    prefill, decode = make_rig(role="kv_producer", pool_size="16MiB"), make_rig(role="kv_consumer")
+    began = time.monotonic()
+    for seed in range(45):
+        tokens = prompt(1000, seed)
+        params = prefill.run(tokens, params={"do_remote_decode": True}).kv_transfer_params
+        time.sleep(max(0, began + 0.2 * seed - time.monotonic()))
+        assert decode.run(tokens, params=params).computed == 1, seed
+
+
 def test_three_times_the_capacity_is_written_while_lookups_go_on(make_rig):
     rig = make_rig(pool_size="16MiB", heads=8, engine=NO_LOCAL_CACHE)
     popular, seeds = prompt(300), itertools.count(1)

@@ -8,7 +8,7 @@ from tests.support.rig import BLOCK, CHUNK
 
 
 def saved_ranges(rig):
-    return [(span.start, span.end) for _, save in rig.plans if save for span in save.spans]
+    return [(span.start, span.end) for _, jobs in rig.plans for job in jobs for span in job.spans]
 
 
 def test_chunked_prefill_saves_each_chunk_in_the_step_that_completes_it(make_rig):
@@ -121,7 +121,7 @@ def test_prompts_that_never_repeat_take_no_more_steps_than_without_saving(make_r
         return len(rig.plans) - before
 
     saving, plain = make_rig(role="kv_producer"), make_rig(role="kv_producer")
-    plain.planner._saves._is_producer = False
+    plain.planner._saves._saves_prompts = False
     with hold(saving.runner._saver):  # So no step can have done any of the saving.
         assert steps(saving) == steps(plain)
     saving.finish()

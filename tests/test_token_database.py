@@ -3,7 +3,7 @@ import hashlib
 import pytest
 
 from vllm_kvpool.errors import SetupError
-from vllm_kvpool.keys import ChunkedTokenDatabase
+from vllm_kvpool.keys import ChunkedTokenDatabase, Tail
 from vllm_kvpool.keys.token_database import default_chunk_size
 
 HASHES = [hashlib.sha256(bytes([block])).digest() for block in range(7)]
@@ -55,3 +55,14 @@ def test_bad_arguments():
 )
 def test_default_chunk_size(block_size, block_bytes, tokens):
     assert default_chunk_size(block_size, block_bytes) == tokens
+
+
+def test_a_tail_names_only_a_range_that_ends_within_it():
+    database, tail = ChunkedTokenDatabase("id", 16, 64), Tail(100, b"tail")
+    hashes = [bytes([index]) for index in range(8)]
+    first, second = database.process_tokens(0, 128, hashes)
+    assert database.process_tokens(0, 128, hashes, tail) == [first, second]
+    assert database.process_tokens(0, 64, hashes, tail) == [first]
+    head, last = database.process_tokens(16, 100, hashes[:6], tail)
+    assert head == first and last[:2] == (64, 100) and last.key != second.key
+    assert database.process_tokens(80, 96, hashes[:6], tail) == [last]

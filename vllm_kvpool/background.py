@@ -1,5 +1,6 @@
-"""A thread that runs tasks in order, and tends its own resources in between."""
+"""A thread that runs tasks in order, urgent ones first, and tends its own resources in between."""
 
+import itertools
 import multiprocessing.util
 import queue
 import threading
@@ -12,6 +13,7 @@ from vllm_kvpool.errors import PoolError
 from vllm_kvpool.log import logger
 
 T = TypeVar("T")
+_Job = tuple[Callable[[], Any], Future[Any]]
 
 _UPKEEP_SECONDS = 0.25
 # vLLM kills an engine five seconds after asking it to stop.
@@ -28,17 +30,17 @@ class Lane:
         self._upkeep = upkeep
         self._cleanup = cleanup
         self._is_closed = False
-        self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
-        self._tasks = queue.SimpleQueue()
+        self._tasks: queue.PriorityQueue[tuple[bool, int, _Job | None]] = queue.PriorityQueue()
+        self._arrivals = itertools.count()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
         # Unlike atexit, this also runs when a multiprocessing child ends.
         self.close = multiprocessing.util.Finalize(None, self._flush_and_stop, exitpriority=10)
 
-    def submit(self, task: Callable[[], T]) -> Future[T | None]:
+    def submit(self, task: Callable[[], T], is_urgent: bool = False) -> Future[T | None]:
         """The result is None if the task raised, so that every task ends in the same way."""
         future: Future[T | None] = Future()
-        self._tasks.put((task, future))
+        self._tasks.put((not is_urgent, next(self._arrivals), (task, future)))
         return future
 
     def drain(self) -> None:
@@ -51,7 +53,7 @@ class Lane:
             raise PoolError("the engine has shut down")
 
     def _flush_and_stop(self) -> None:
-        self._tasks.put(None)
+        self._tasks.put((True, next(self._arrivals), None))
         self._thread.join(_FLUSH_SECONDS)
         self._is_closed = True
 
@@ -59,7 +61,7 @@ class Lane:
         upkeep_at = 0.0
         while True:
             try:
-                item = self._tasks.get(timeout=max(0, upkeep_at - time.monotonic()))
+                *_, item = self._tasks.get(timeout=max(0, upkeep_at - time.monotonic()))
             except queue.Empty:
                 upkeep_at = 0 if self._attempt(self._upkeep) else time.monotonic() + _UPKEEP_SECONDS
                 continue

@@ -16,8 +16,6 @@ MIN_POOL_BYTES = 16 << 20
 # Reserved options, each with the one value that describes what the connector does.
 _FIXED_OPTIONS: Mapping[str, object] = {
     "use_layerwise": False,
-    "save_decode_cache": False,
-    "discard_partial_chunks": True,
     "store_tp_size": None,
 }
 

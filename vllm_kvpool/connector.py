@@ -17,7 +17,7 @@ from vllm_kvpool.config import ConnectorSettings
 from vllm_kvpool.errors import SetupError
 from vllm_kvpool.jobs import StepPlan, WorkerReport
 from vllm_kvpool.log import logger
-from vllm_kvpool.metrics import Counters, PoolStats
+from vllm_kvpool.metrics import Counters, PoolMetrics, PoolStats
 from vllm_kvpool.scheduler.planner import Planner
 from vllm_kvpool.support import refuse_unsupported, warn_about_environment
 from vllm_kvpool.worker.runner import Runner
@@ -82,6 +82,16 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> PoolStats:
         return PoolStats(data or {})
 
+    @classmethod
+    def build_prom_metrics(
+        cls,
+        vllm_config: VllmConfig,
+        metric_types: Any,
+        labelnames: list[str],
+        per_engine_labelvalues: dict[int, list[object]],
+    ) -> PoolMetrics:
+        return PoolMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
     def shutdown(self) -> None:
         (self._runner if self.role is KVConnectorRole.WORKER else self._planner).close()
 
@@ -115,9 +125,10 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
     def update_connector_output(self, connector_output: "KVConnectorOutput") -> None:
         self._planner.take_output(connector_output)
 
-    def request_finished(self, request: "Request", block_ids: object) -> tuple[bool, None]:
-        self._planner.forget(request)
-        return False, None  # Saves pin their own blocks.
+    def request_finished(
+        self, request: "Request", block_ids: object
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return False, self._planner.finish(request)  # Saves pin their own blocks.
 
     request_finished_all_groups = request_finished
 

@@ -13,7 +13,7 @@ from vllm_kvpool.keys import ChunkedTokenDatabase
 
 @dataclass(frozen=True)
 class Span:
-    """Tokens [start, end) of a request, on block boundaries, and the chunks that overlap them."""
+    """Tokens [start, end) of a request, from a block boundary, and the chunks that overlap them."""
 
     request_id: str
     start: int
@@ -22,6 +22,11 @@ class Span:
     block_ids: list[int]
     """The request's block table, from token 0."""
 
+    def blocks(self, block_size: int, start: int | None = None) -> list[int]:
+        """The ids of its blocks, or of those from the token `start` on."""
+        first = (self.start if start is None else start) // block_size
+        return self.block_ids[first : -(-self.end // block_size)]
+
 
 def count_tokens(spans: Iterable[Span]) -> int:
     return sum(span.end - span.start for span in spans)
@@ -29,16 +34,18 @@ def count_tokens(spans: Iterable[Span]) -> int:
 
 @dataclass(frozen=True)
 class SaveJob:
-    """One step's saves. Their blocks stay pinned until the worker reports the id."""
+    """Saves of one step. Their blocks stay pinned until the worker reports the id."""
 
     id: int
     spans: list[Span]
+    is_urgent: bool
+    """A decode engine waits for them."""
 
 
 @dataclass
 class StepPlan(KVConnectorMetadata):
     loads: list[Span] = field(default_factory=list)
-    save: SaveJob | None = None
+    saves: list[SaveJob] = field(default_factory=list)
     used_prefixes: list[list[str]] = field(default_factory=list)
     """The keys of each prompt that this step completes, for the pool's order of eviction."""
     identity: str | None = None

@@ -1,8 +1,9 @@
-"""Prefill a prompt on one vLLM server and decode it on another, joined only by the pool."""
+"""Prefill a prompt on one vLLM server and decode it on another, behind `kvpool proxy`."""
 
 import argparse
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,12 +12,14 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import httpx
 import openai
 
 from vllm_kvpool.pool.network import free_ports
 
+KVPOOL = [sys.executable, "-m", "vllm_kvpool"]
 START_SECONDS = 900
 SHELVES = "\n".join(f"Shelf {n} holds {n * 37 % 91 + 5} blue boxes." for n in range(1, 121))
 PROMPT = f"{SHELVES}\nDescribe this warehouse in one sentence."
@@ -26,7 +29,6 @@ class Reply(NamedTuple):
     text: str
     first_token_ms: float
     prompt_tokens: int
-    cached_tokens: int
 
 
 @contextmanager
@@ -51,7 +53,6 @@ def server_command(model: str, role: str, port: int) -> list[str]:
         *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model),
         f"--kv-transfer-config={json.dumps(transfer)}",
         *("--host=127.0.0.1", f"--port={port}", "--served-model-name=demo"),
-        "--enable-prompt-tokens-details",
         # In 16 bits, even vLLM's own prefix cache can change a near-tied token.
         "--dtype=float32",
         # Small and quick to start, so that both servers fit on any machine.
@@ -60,7 +61,9 @@ def server_command(model: str, role: str, port: int) -> list[str]:
     ]
 
 
-def ask(client: openai.OpenAI, salt: str, max_tokens: int, prompt: str = PROMPT) -> Reply:
+def ask(
+    client: openai.OpenAI, salt: str, max_tokens: int, prompt: str = PROMPT, **extra: Any
+) -> Reply:
     began, arrivals, text = time.perf_counter(), [], ""
     for chunk in client.chat.completions.create(
         model="demo",
@@ -69,20 +72,24 @@ def ask(client: openai.OpenAI, salt: str, max_tokens: int, prompt: str = PROMPT)
         temperature=0,
         stream=True,
         stream_options={"include_usage": True},
-        extra_body={"cache_salt": salt, "min_tokens": max_tokens},
+        extra_body={"cache_salt": salt, "min_tokens": max_tokens, **extra},
     ):
         arrivals.append(time.perf_counter() - began)
         text += "".join(choice.delta.content or "" for choice in chunk.choices)
     assert chunk.usage is not None
-    details = chunk.usage.prompt_tokens_details
-    cached_tokens = (details and details.cached_tokens) or 0
-    return Reply(text, arrivals[0] * 1000, chunk.usage.prompt_tokens, cached_tokens)
+    return Reply(text, arrivals[0] * 1000, chunk.usage.prompt_tokens)
+
+
+def loaded_tokens(url: str) -> int:
+    metrics = httpx.get(f"{url}/metrics").text
+    (count,) = re.findall(r"^vllm:kvpool_loaded_tokens_total.* (.*)$", metrics, re.MULTILINE)
+    return int(float(count))
 
 
 def await_server(client: openai.OpenAI, process: subprocess.Popen[bytes], log: Path) -> None:
     deadline = time.monotonic() + START_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
-        with suppress(openai.APIConnectionError):
+        with suppress(openai.APIConnectionError, openai.InternalServerError):
             ask(client, "warm-up", 2, prompt=SHELVES[:400])
             return
         time.sleep(0.5)
@@ -107,7 +114,7 @@ def main() -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvpool-demo-")))
         # Engines would start a pool by themselves, but that one stays for ten minutes.
         os.environ["KVPOOL_DIR"] = str(folder)
-        command = [sys.executable, "-m", "vllm_kvpool", "serve", "--pool-size=512MiB"]
+        command = [*KVPOOL, "serve", "--pool-size=512MiB"]
         pool = stack.enter_context(running(command, folder / "pool.txt"))
         while not (folder / "local.sock").exists():
             if pool.poll() is not None:
@@ -115,29 +122,40 @@ def main() -> None:
             time.sleep(0.1)
 
         print(f"Starting a prefill server and a decode server for {model} ...", flush=True)
-        servers = []
-        for role, port in zip(("kv_producer", "kv_consumer"), free_ports(2), strict=True):
-            log = folder / f"{role}.txt"
-            process = stack.enter_context(running(server_command(model, role, port), log))
-            client = openai.OpenAI(
-                base_url=f"http://127.0.0.1:{port}/v1", api_key="-", max_retries=0
-            )
-            servers.append((client, process, log))
-        for server in servers:
-            await_server(*server)
-        prefill, decode = (client for client, _, _ in servers)
+        ports = free_ports(3)
+        prefill_url, decode_url, _ = urls = [f"http://127.0.0.1:{port}" for port in ports]
+        commands = {
+            "prefill": server_command(model, "kv_producer", ports[0]),
+            "decode": server_command(model, "kv_consumer", ports[1]),
+            "proxy": [*KVPOOL, "proxy", f"--port={ports[2]}"],
+        }
+        commands["proxy"] += [f"--prefill={prefill_url}", f"--decode={decode_url}"]
+        clients = [openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0) for url in urls]
+        prefill, decode, proxy = clients
+        servers = dict(zip(commands, clients, strict=True))
+        for names in (["prefill", "decode"], ["proxy"]):
+            logs = {name: folder / f"{name}.txt" for name in names}
+            started = {n: stack.enter_context(running(commands[n], logs[n])) for n in names}
+            for name, process in started.items():
+                await_server(servers[name], process, logs[name])
 
-        ask(prefill, "shared", 1)
-        # Under another salt, the same prompt is in no cache.
-        alone = ask(decode, "unshared", 24)
-        pooled = ask(decode, "shared", 24)
+        # Under a new salt, the prompt is in no cache.
+        alone = ask(decode, "alone", 24)
+        before = loaded_tokens(decode_url)
+        handed_off = ask(proxy, "shared", 24)
+        loaded = loaded_tokens(decode_url) - before
+        # What is left for a decode server to do, once the prompt is in the pool.
+        ask(prefill, "prefilled", 1, kv_transfer_params={"do_remote_decode": True})
+        prefilled = ask(decode, "prefilled", 24, kv_transfer_params={"do_remote_prefill": True})
 
-    print(f"Tokens loaded from the pool:  {pooled.cached_tokens} of {pooled.prompt_tokens}")
-    print(f"First token without the pool: {alone.first_token_ms:.0f} ms")
-    print(f"First token with the pool:    {pooled.first_token_ms:.0f} ms")
-    print(f"Text matches:                 {'yes' if pooled.text == alone.text else 'NO'}")
-    print(f"Text:                         {pooled.text!r}")
-    sys.exit(0 if pooled.cached_tokens and pooled.text == alone.text else 1)
+    matches = alone.text == handed_off.text == prefilled.text
+    print(f"Tokens that decode loaded from the pool: {loaded} of {handed_off.prompt_tokens}")
+    print(f"First token from one server alone:       {alone.first_token_ms:.0f} ms")
+    print(f"First token through the proxy:           {handed_off.first_token_ms:.0f} ms")
+    print(f"Decode's share of that, with the pool:   {prefilled.first_token_ms:.0f} ms")
+    print(f"Text matches:                            {'yes' if matches else 'NO'}")
+    print(f"Text:                                    {handed_off.text!r}")
+    sys.exit(0 if loaded and matches else 1)
 
 
 if __name__ == "__main__":

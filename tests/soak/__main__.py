@@ -48,11 +48,11 @@ def inject(cluster, servers, seconds, interval):
         samples.append({name: usage(processes) for name, processes in groups.items()})
         fault()
         returned = time.monotonic()
-        time.sleep(1)  # For the log to catch up with earlier loads.
+        time.sleep(0.5)  # Loads from before the fault have ended by then.
         marks = {server: server.totals()["loaded_tokens"] for server in servers}
         while marks and time.monotonic() < returned + RECOVERY_SECONDS:
             marks = {s: mark for s, mark in marks.items() if s.totals()["loaded_tokens"] == mark}
-            time.sleep(0.1)
+            time.sleep(0.25)
         recoveries.append(time.monotonic() - returned)
         print(f"{fault.__name__}: both engines load after {recoveries[-1]:.1f} s", flush=True)
     return recoveries, samples
@@ -60,7 +60,7 @@ def inject(cluster, servers, seconds, interval):
 
 def check_service(traffic, servers, recoveries):
     times = sorted(turn.seconds for each in traffic.conversations for turn in each.turns)
-    held = [server.metric("vllm:kv_cache_usage_perc") for server in servers]
+    held = [server.metrics()["kv_cache_usage_perc"] for server in servers]
     totals = sum((server.totals() for server in servers), Counter())
     yield not traffic.failures, f"failed requests: {traffic.failures[:3]} of {len(times)}"
     yield True, f"request time: {statistics.median(times):.2f} s median, {times[-1]:.2f} s worst"
@@ -117,7 +117,7 @@ def run(folder, seconds, interval):
                 transfer | {"kv_connector_extra_config": options},
                 host,
                 folder / f"{host.name}-engine.log",
-                f"--dtype={DTYPE}",
+                [f"--dtype={DTYPE}"],
                 cache_bytes=LOCAL_CACHE_TOKENS * token_bytes,
             )
             servers.append(stack.enter_context(closing(server)))

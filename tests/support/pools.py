@@ -21,12 +21,12 @@ KVPOOL = [sys.executable, "-m", "vllm_kvpool"]
 POOL_SIZE = "128MiB"
 
 
-def serve_call(*arguments, directory=None, pool_size=POOL_SIZE, patch=""):
+def serve_call(*arguments, directory=None, pool_size=POOL_SIZE, patch="", prefix=()):
     """`patch` is code that injects a fault into the server."""
     script = f"{textwrap.dedent(patch)}\nfrom vllm_kvpool.cli import main; main()"
     command = [sys.executable, "-c", script] if patch else KVPOOL
     return {
-        "args": [*command, "serve", "--detach", f"--pool-size={pool_size}", *arguments],
+        "args": [*prefix, *command, "serve", "--detach", f"--pool-size={pool_size}", *arguments],
         "env": os.environ | ({"KVPOOL_DIR": str(directory)} if directory else {}),
     }
 

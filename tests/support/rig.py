@@ -72,6 +72,7 @@ class Outcome:
     computed: int = 0
     """Tokens that went through the forward pass, repeats included."""
     tokens: list = field(default_factory=list)
+    kv_transfer_params: dict | None = None
 
 
 @functools.cache
@@ -179,7 +180,8 @@ class Rig:
     def totals(self):
         return sum((half[self._ours].counters.totals() for half in self._halves), Counter())
 
-    def request(self, tokens, max_tokens=1, cache_salt=None, priority=0, **sampling):
+    def request(self, tokens, max_tokens=1, cache_salt=None, priority=0, params=None, **sampling):
+        sampling["extra_args"] = {"kv_transfer_params": params}
         return Request(
             f"request-{next(self._ids)}",
             list(tokens),
@@ -274,7 +276,7 @@ class Rig:
         step = self.scheduler.schedule()
         metadata, worker = step.kv_connector_metadata, self.worker
         plans = getattr(metadata, "metadata", [metadata])
-        self.plans.append((list(plans[self._ours].loads), plans[self._ours].save))
+        self.plans.append((list(plans[self._ours].loads), plans[self._ours].saves))
         for runner, plan in zip(self.runners, plans, strict=True):
             if runner._settings.load_async:
                 self._unreported_loads.update(span.request_id for span in plan.loads)
@@ -318,6 +320,7 @@ class Rig:
             for output in outputs.outputs:
                 assert set(output.new_token_ids) <= {SAMPLED_TOKEN}, "a token came from wrong KV"
                 self.outcomes[output.request_id].tokens += output.new_token_ids
+                self.outcomes[output.request_id].kv_transfer_params = output.kv_transfer_params
 
     def _forward(self, request_id, count):
         self.outcomes[request_id].computed += count

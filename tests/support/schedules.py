@@ -4,6 +4,7 @@ python -m tests.support.schedules --count 10000
 """
 
 import argparse
+import itertools
 import logging
 import os
 import random
@@ -14,6 +15,7 @@ from collections import Counter, deque
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
@@ -21,21 +23,14 @@ from vllm.v1.request import RequestStatus
 
 from tests.support import pools
 from tests.support.checkpoints import prompt, save_llama
+from tests.support.forward import SAMPLED_TOKEN
 from tests.support.rig import BLOCK, IS_OLD_VLLM, Rig
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool.client import Session
 
 MAX_STEPS_TO_FINISH = 10_000
-ODD_PARAMETERS = [
-    None,
-    None,
-    None,
-    "text",
-    [1],
-    7,
-    {"do_remote_prefill": True},
-    {"cache_salt": "a"},
-]
+PARAMETERS = [None, "text", {"cache_salt": "a"}, *[{"do_remote_decode": True}] * 2]
+PARAMETERS += [{"do_remote_prefill": True}] * 2
 
 
 class InjectedBug(Exception):
@@ -48,7 +43,7 @@ class SteppedLane:
     def __init__(self, upkeep, cleanup):
         self.upkeep, self._cleanup, self.tasks = upkeep, cleanup, deque()
 
-    def submit(self, task):
+    def submit(self, task, is_urgent=False):
         future = Future()
 
         def result():
@@ -57,7 +52,7 @@ class SteppedLane:
             return Future.result(future)
 
         future.result = result
-        self.tasks.append((task, future))
+        (self.tasks.appendleft if is_urgent else self.tasks.append)((task, future))
         return future
 
     def run_next(self):
@@ -131,6 +126,7 @@ class Schedule:
                 raise PoolError("injected")  # "late": the server did the work all the same.
             return result
 
+        ticks = itertools.count()
         real_call, self._may_fail = Session._call, False
         for name, value in {
             "worker.mover.Lane": make_lane,
@@ -138,6 +134,7 @@ class Schedule:
             "scheduler.lookup._WAIT_SECONDS_PER_STEP": 0,
             "scheduler.lookup._DEADLINE_SECONDS": 1e9,
             "worker.loader._SLACK_SECONDS": 1e9,
+            "scheduler.hand_off.time": SimpleNamespace(monotonic=lambda: next(ticks) / 20),
             "pool.link.FIRST_REST_SECONDS": 0,
             "pool.client.SILENCE_SECONDS": 30,
             "pool.client.Session._call": call,
@@ -171,6 +168,8 @@ class Schedule:
                 is_first=choose([True, False]),
                 load_async=choose([True, False]),
                 read_in_place=choose([True, False]),
+                save_decode_cache=choose([True, False, False]),
+                discard_partial_chunks=choose([True, True, False]),
                 **shared,
             )
             stack.callback(rig.close)
@@ -219,13 +218,15 @@ class Schedule:
                 self.random.choice([None, None, "a"]),
             )
         tokens = (tokens + prompt(self.random.choice([0, 1, draw(70)]), seed=draw(1000)))[:270]
+        if draw(6) == 0:  # The next turn of a conversation.
+            tokens = (tokens + [SAMPLED_TOKEN] * 40)[:270]
         self._prompts.append((tokens or [5], salt))
         rig.add(
             tokens or [5],
             max_tokens=self.random.choice([1, 1, 3, 12, 40]),
             cache_salt=salt,
             priority=draw(3),
-            extra_args={"kv_transfer_params": self.random.choice(ODD_PARAMETERS)},
+            params=self.random.choice(PARAMETERS),
         )
 
     def _abort(self, rig):
@@ -286,7 +287,7 @@ class Schedule:
         assert not any(getattr(mover, "_refused", None) for mover in rig.runner._movers)
         rig.forget_local_cache()
         for tokens, salt in self._prompts:
-            rig.add(tokens, cache_salt=salt)
+            rig.add(tokens, cache_salt=salt, params={"do_remote_decode": True})
         self._finish(rig)
 
 

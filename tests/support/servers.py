@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 from collections import Counter
@@ -17,56 +18,66 @@ from vllm_kvpool.pool.network import free_ports
 MODEL_NAME = "model"
 
 
+def await_health(url, process):
+    def answers():
+        assert process.poll() is None
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{url}/health", trust_env=False).is_success
+
+    pools.wait_until(answers, seconds=500, pause=0.3)
+
+
 class Server:
     """Starts in the background. With a fixed cache size, several can start side by side."""
 
-    def __init__(self, model, transfer, pool_dir, log, *arguments, cache_bytes=128 << 20):
+    def __init__(
+        self,
+        model,
+        transfer,
+        pool_dir,
+        log,
+        arguments,
+        cache_bytes=256 << 20,
+        host="127.0.0.1",
+        prefix=(),
+    ):
         (port,) = free_ports(1)
-        self.url, self.log = f"http://127.0.0.1:{port}", log
+        self.url, self.log = f"http://{host}:{port}", log
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
-        command += ["--host=127.0.0.1", f"--port={port}", f"--served-model-name={MODEL_NAME}"]
+        command += [f"--host={host}", f"--port={port}", f"--served-model-name={MODEL_NAME}"]
         command += ["--max-model-len=2048", "--max-num-seqs=16", "--max-num-batched-tokens=640"]
         command += [f"--kv-cache-memory-bytes={cache_bytes}", "--enable-prompt-tokens-details"]
         command += ["--disable-uvicorn-access-log", "--gpu-memory-utilization=0.1"]
         if transfer:
             command += [f"--kv-transfer-config={json.dumps(transfer)}"]
-        environment = {"KVPOOL_DIR": str(pool_dir), "VLLM_LOG_STATS_INTERVAL": "0.5"}
+        environment = {"KVPOOL_DIR": str(pool_dir)}
         if not HAS_GPU:
             command += ["--enforce-eager", "--block-size=32", "--distributed-executor-backend=uni"]
             environment |= {"TORCH_COMPILE_DISABLE": "1"}
         with log.open("w") as output:
             self.process = psutil.Popen(
-                [*command, *arguments],
+                [*prefix, *command, *arguments],
                 env=os.environ | environment,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
             )
-        self._unread_log = log.open(errors="replace")
-        self._totals, self._partial_line = Counter(), ""
 
     def await_start(self):
-        def answers():
-            assert self.process.poll() is None, self.log.read_text()[-6000:]
-            with suppress(httpx.TransportError):
-                return httpx.get(f"{self.url}/health", trust_env=False).is_success
+        try:
+            await_health(self.url, self.process)
+        except AssertionError:
+            raise AssertionError(self.log.read_text()[-8000:]) from None
 
-        pools.wait_until(answers, seconds=500, pause=0.5)
-
-    def metric(self, name):
-        lines = httpx.get(f"{self.url}/metrics", trust_env=False).text.splitlines()
-        values = [float(line.split()[-1]) for line in lines if line.startswith(name + "{")]
-        assert values, f"no metric {name}"
-        return sum(values)
+    def metrics(self):
+        page = httpx.get(f"{self.url}/metrics", trust_env=False).raise_for_status().text
+        samples = re.findall(r"^vllm:(\w+)\{.*\} (\S+)$", page, re.MULTILINE)
+        return {name: float(value) for name, value in samples}
 
     def totals(self):
-        """The connector's counts, as far as they have been logged."""
-        *lines, self._partial_line = (self._partial_line + self._unread_log.read()).split("\n")
-        for line in lines:
-            counts = line.partition("KV Transfer metrics: ")[2]
-            for name, _, count in (each.partition("=") for each in counts.split(", ") if each):
-                self._totals[name] += int(count)
-        return self._totals.copy()
+        """The connector's own counts."""
+        ours = ((re.fullmatch("kvpool_(.*)_total", k), v) for k, v in self.metrics().items())
+        return Counter({name[1]: int(value) for name, value in ours if name})
 
     def close(self):
         with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
@@ -74,4 +85,3 @@ class Server:
             self.process.wait(10)
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
-        self._unread_log.close()

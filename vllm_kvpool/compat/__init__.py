@@ -7,6 +7,8 @@ from typing import Any
 
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+from vllm.utils.hashing import sha256_cbor
+from vllm.v1.core import kv_cache_utils
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
@@ -38,6 +40,20 @@ def may_read_pool(request: Any) -> bool:
     if hasattr(Request, "skip_reading_external_kv"):
         return not request.skip_reading_external_kv
     return not request.skip_reading_prefix_cache
+
+
+def hash_of_prefix(request: Request, end: int, block_size: int) -> bytes:
+    """As vLLM would hash the block that holds the tokens before `end`, if it ended there."""
+    blocks, start = end // block_size, end - end % block_size
+    parent = request.block_hashes[blocks - 1] if blocks else None
+    extra_keys, _ = kv_cache_utils.generate_block_hash_extra_keys(request, start, end, 0)
+    tokens = [int(token) for token in request.all_token_ids[start:end]]
+    return bytes(kv_cache_utils.hash_block_tokens(sha256_cbor, parent, tokens, extra_keys))
+
+
+def digest_of_names(namespace: str) -> str:
+    """Equal in two engines if the same tokens get the same keys. The seed is vLLM's."""
+    return sha256_cbor((namespace, bytes(kv_cache_utils.NONE_HASH))).hex()[:16]
 
 
 def recovers_from_sync_load_failure(config: VllmConfig) -> bool:

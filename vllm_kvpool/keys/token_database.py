@@ -18,6 +18,13 @@ class Chunk(NamedTuple):
     key: str
 
 
+class Tail(NamedTuple):
+    """The end of a prompt's last, partial chunk, and a hash of all tokens up to there."""
+
+    end: int
+    hash: bytes
+
+
 def default_chunk_size(block_size: int, block_bytes: int) -> int:
     """Large enough to move quickly, and small enough that little of a hit is lost to rounding."""
     blocks = min(-(-_TARGET_CHUNK_BYTES // block_bytes), _MAX_DEFAULT_CHUNK_TOKENS // block_size)
@@ -32,6 +39,8 @@ class ChunkedTokenDatabase:
     block_size: int
     chunk_size: int
     cache_prefix: str = ""
+    has_partial_blocks: bool = True
+    """Whether a tail may end inside a block."""
 
     def __post_init__(self) -> None:
         if self.chunk_size <= 0 or self.chunk_size % self.block_size:
@@ -47,20 +56,28 @@ class ChunkedTokenDatabase:
         prefix = hashlib.sha256(self.cache_prefix.encode(errors="surrogatepass")).hexdigest()
         return f"kvpool/{prefix[:24]}/{self.identity}/{self.chunk_size}/"
 
-    def process_tokens(self, start: int, end: int, block_hashes: Sequence[bytes]) -> list[Chunk]:
+    def hand_off_end(self, prompt_tokens: int) -> int:
+        """How much of a prompt can be loaded. The last token is always computed, for its logits."""
+        end = prompt_tokens - 1
+        return end if self.has_partial_blocks else end - end % self.block_size
+
+    def process_tokens(
+        self, start: int, end: int, block_hashes: Sequence[bytes], tail: Tail | None = None
+    ) -> list[Chunk]:
         """The whole chunks that overlap tokens [start, end), as far as `block_hashes` reach.
 
         A chunk is named by the hash of its last block, which vLLM chains over all tokens before.
+        Given a `tail`, a range that ends within it ends with that partial chunk.
         """
         if start < 0:
             raise ValueError(f"start is negative: {start}")
         if start >= end:
             return []
-        size, blocks, namespace = (
-            self.chunk_size,
-            self.chunk_size // self.block_size,
-            self.namespace,
-        )
+        size, namespace = self.chunk_size, self.namespace
+        if tail and (tail_start := tail.end - tail.end % size) < end <= tail.end:
+            last = Chunk(tail_start, tail.end, f"{namespace}{tail.hash.hex()}/{tail.end}")
+            return [*self.process_tokens(start, tail_start, block_hashes), last]
+        blocks = size // self.block_size
         hashes = block_hashes[(start // size + 1) * blocks - 1 : -(-end // size) * blocks : blocks]
         return [
             Chunk(index * size, (index + 1) * size, namespace + block_hash.hex())

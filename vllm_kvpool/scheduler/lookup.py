@@ -1,7 +1,7 @@
 """Asking the pool how much of a prompt it has, off the scheduler's thread."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from vllm_kvpool.background import Lane
 from vllm_kvpool.config import PoolSettings
 from vllm_kvpool.errors import PoolError
-from vllm_kvpool.keys import ChunkedTokenDatabase
+from vllm_kvpool.keys import Chunk
 from vllm_kvpool.pool.client import Session
 from vllm_kvpool.pool.directory import ServerFiles
 from vllm_kvpool.pool.launch import join_or_start
@@ -21,6 +21,8 @@ _DEADLINE_SECONDS = 0.6
 # A miss usually shows in the first batch, and then the other keys are never built.
 _FIRST_BATCH_CHUNKS = 512
 _BATCH_CHUNKS = 4096
+
+ChunksOf = Callable[[int, int], list[Chunk]]
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ class Lookups:
         self._lane = Lane("kvpool-lookup", self._link.tend, self._link.close)
         self._lane.submit(self._link.tend).result()
 
+    @property
+    def is_up(self) -> bool:
+        return self._link.is_up
+
     def _open_session(self) -> Session:
         if self._may_start_server:
             session = join_or_start(self._settings)
@@ -51,13 +57,11 @@ class Lookups:
         session.probe()
         return session
 
-    def begin(
-        self, database: ChunkedTokenDatabase, start: int, end: int, hashes: Sequence[bytes]
-    ) -> Lookup | None:
-        """None while the pool is down."""
+    def begin(self, chunks_of: ChunksOf, chunk_size: int, start: int, end: int) -> Lookup | None:
+        """None while the pool is down. `chunks_of` is called on another thread."""
         if not self._link.is_up:
             return None
-        future = self._lane.submit(lambda: self._stored_until(database, start, end, hashes))
+        future = self._lane.submit(lambda: self._stored_until(chunks_of, chunk_size, start, end))
         lookup = Lookup(start, future, time.monotonic())
         # The only wait, so that a slow pool does not lengthen every step until it answers.
         if self._wait_seconds > 0:
@@ -78,16 +82,14 @@ class Lookups:
     def end_step(self) -> None:
         self._wait_seconds = _WAIT_SECONDS_PER_STEP
 
-    def _stored_until(
-        self, database: ChunkedTokenDatabase, start: int, end: int, hashes: Sequence[bytes]
-    ) -> int:
-        batch_tokens = _FIRST_BATCH_CHUNKS * database.chunk_size
+    def _stored_until(self, chunks_of: ChunksOf, chunk_size: int, start: int, end: int) -> int:
+        batch_tokens = _FIRST_BATCH_CHUNKS * chunk_size
         with suppress(PoolError), self._link.session(_DEADLINE_SECONDS) as session:
-            while chunks := database.process_tokens(start, min(end, start + batch_tokens), hashes):
+            while chunks := chunks_of(start, min(end, start + batch_tokens)):
                 found = session.exists([chunk.key for chunk in chunks])
                 if not all(found):
                     return chunks[found.index(False)].start
-                start, batch_tokens = chunks[-1].end, _BATCH_CHUNKS * database.chunk_size
+                start, batch_tokens = chunks[-1].end, _BATCH_CHUNKS * chunk_size
         return start
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
 """Decides each step's loads and saves. Runs on the scheduler's thread alone."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm.config import VllmConfig
 
@@ -10,6 +10,7 @@ from vllm_kvpool.compat.weight_calls import watch_engine
 from vllm_kvpool.config import ConnectorSettings
 from vllm_kvpool.jobs import Span, StepPlan, WorkerReport, WorkerState
 from vllm_kvpool.metrics import Counters
+from vllm_kvpool.scheduler import hand_off
 from vllm_kvpool.scheduler.async_loads import AsyncLoads
 from vllm_kvpool.scheduler.hits import Hits
 from vllm_kvpool.scheduler.pins import BlockPins
@@ -31,7 +32,8 @@ class Planner:
     def __init__(self, config: VllmConfig, settings: ConnectorSettings, counters: Counters):
         assert config.kv_transfer_config is not None
         self._loads = config.kv_transfer_config.is_kv_consumer
-        self._is_producer = config.kv_transfer_config.is_kv_producer
+        self._settings = settings
+        self._is_saver = config.kv_transfer_config.is_kv_producer or settings.save_decode_cache
         self._loads_in_step = self._loads and not settings.load_async
         self._counters = counters
         self._hits = Hits(settings)
@@ -45,7 +47,7 @@ class Planner:
 
     def bind(self, manager: "KVCacheManager") -> None:
         self._pins = BlockPins(manager.block_pool)
-        self._saves = Saves(self._is_producer, self._pins)
+        self._saves = Saves(self._is_saver, self._settings.save_decode_cache, self._pins)
         self._async_loads = AsyncLoads(manager, self._pins)
         self._sync_loads = SyncLoads(manager.block_pool, self._steps_in_flight)
         compat.intercept_prefix_cache_reset(manager, self._reset_prefix_cache)
@@ -74,7 +76,11 @@ class Planner:
 
     def _progress(self, request: "Request") -> Progress:
         if request.request_id not in self._requests:
-            self._requests[request.request_id] = Progress(request, self._loads)
+            outgoing = self._is_saver and hand_off.is_outgoing(request)
+            incoming = self._loads and hand_off.is_incoming(request)
+            uses_tail = outgoing or incoming or not self._settings.discard_partial_chunks
+            progress = Progress(request, self._loads, outgoing, incoming, uses_tail)
+            self._requests[request.request_id] = progress
         return self._requests[request.request_id]
 
     def match(self, request: "Request", local_tokens: int) -> int | None:
@@ -82,6 +88,7 @@ class Planner:
         if not self._has_heard_from_worker:
             return None  # The next step, empty or not, brings the engine's identity.
         database, progress = self._worker.database, self._progress(request)
+        progress.local_tokens = local_tokens
         if database is None:
             return 0
         if self._loads_in_step and self._is_arriving(request, local_tokens, database.block_size):
@@ -91,7 +98,7 @@ class Planner:
     def _is_arriving(self, request: "Request", local_tokens: int, block_size: int) -> bool:
         """Whether the local hit has blocks that this very step is to load."""
         for span in self._new_loads:
-            block = span.start // block_size
+            block = slice(span.start // block_size, span.start // block_size + 1)
             loading = self._requests[span.request_id].request.block_hashes[block]
             if span.start < local_tokens and request.block_hashes[block] == loading:
                 return True
@@ -104,6 +111,12 @@ class Planner:
         self._async_loads.leave(request)
         self._counters.add(declined_load_tokens=progress.declined_tokens)
         progress.declined_tokens = 0
+        if progress.is_incoming:
+            progress.is_incoming, database = False, self._worker.database
+            end = progress.local_tokens + tokens_to_load
+            is_whole = database and end >= database.hand_off_end(request.num_prompt_tokens)
+            self._counters.add(hand_offs=1, missed_hand_offs=int(not is_whole))
+            progress.has_refreshed = bool(is_whole)  # By prefill.
         if tokens_to_load:
             self._hits.policy.note_load()
             if not self._loads_in_step:
@@ -117,11 +130,11 @@ class Planner:
 
     def plan_step(self, step: "SchedulerOutput") -> StepPlan:
         if self._loads_in_step or self._worker.has_neighbours:
-            prefills = {
-                request_id: block_table(step, request_id)
+            prefills = [
+                block_table(step, request_id)
                 for request_id, tokens in step.num_scheduled_tokens.items()
                 if tokens > 1 or request_id in self._admitted
-            }
+            ]
             self._sync_loads.add_step(step.has_sync_kv_loads, prefills)
         plan = StepPlan(
             self._new_loads,
@@ -145,9 +158,7 @@ class Planner:
     def take_output(self, output: "KVConnectorOutput") -> None:
         self._async_loads.arrive(output.finished_recving or ())
         if output.invalid_block_ids:
-            for request_id in self._sync_loads.repair(output.invalid_block_ids):
-                if progress := self._requests.get(request_id):
-                    progress.saved_until = 0  # The worker dropped every save of those steps.
+            self._sync_loads.repair(output.invalid_block_ids)
         if isinstance(report := output.kv_connector_worker_meta, WorkerReport):
             self._take_report(report)
 
@@ -155,6 +166,9 @@ class Planner:
         if report.state.database != self._worker.database:
             for each in self._requests.values():
                 each.lookup, each.saved_until = None, 0
+        if report.state.bad_steps > self._worker.bad_steps:
+            for each in self._requests.values():
+                each.saved_until = 0  # The worker dropped every save of those steps.
         self._has_heard_from_worker, self._worker = True, report.state
         self._hits.policy.take_rate(report.state.slow_load_rate)
         for job_id in report.released_saves:
@@ -164,12 +178,22 @@ class Planner:
                 # Offered the same hit again, it would fail for ever; its save mends the pool.
                 progress.may_load, progress.saved_until = False, 0
 
-    def forget(self, request: "Request") -> None:
+    def finish(self, request: "Request") -> dict[str, Any] | None:
+        """Returns the `kv_transfer_params` of a hand-off whose save is on its way."""
         self._async_loads.leave(request)
-        if progress := self._requests.pop(request.request_id, None):
-            self._counters.add(dropped_save_tokens=progress.deferred_tokens)
-            if progress.lookup is not None:
-                progress.lookup.stored_until.cancel()
+        progress, database = self._requests.pop(request.request_id, None), self._worker.database
+        if progress is None:
+            return None
+        self._counters.add(dropped_save_tokens=progress.deferred_tokens)
+        if progress.lookup is not None:
+            progress.lookup.stored_until.cancel()
+        if database is None:
+            return None
+        self._saves.finish(progress, database)
+        is_saved = 0 < progress.storable_prompt(database) <= progress.saved_until
+        if progress.is_outgoing and is_saved and self._hits.lookups.is_up:
+            return hand_off.receipt(database)
+        return None
 
     def close(self) -> None:
         self._hits.lookups.close()

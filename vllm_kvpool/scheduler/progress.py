@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from vllm_kvpool import compat
 from vllm_kvpool.jobs import Span
-from vllm_kvpool.keys import ChunkedTokenDatabase
+from vllm_kvpool.keys import ChunkedTokenDatabase, Tail
+from vllm_kvpool.scheduler.hand_off import Wait
 from vllm_kvpool.scheduler.lookup import Lookup
 
 if TYPE_CHECKING:
@@ -16,6 +18,12 @@ if TYPE_CHECKING:
 class Progress:
     request: "Request"
     may_load: bool
+    is_outgoing: bool
+    is_incoming: bool
+    """Whether it is a hand-off that has yet to be admitted."""
+    uses_tail: bool
+    """Whether the prompt's last, partial chunk is saved and loaded."""
+    wait: Wait | None = None
     lookup: Lookup | None = None
     local_tokens: int = 0
     declined_tokens: int = 0
@@ -24,8 +32,20 @@ class Progress:
     """Computed, but left for a later step to save."""
     has_refreshed: bool = False
 
+    def storable_prompt(self, database: ChunkedTokenDatabase) -> int:
+        tokens = self.request.num_prompt_tokens
+        whole = tokens - tokens % database.chunk_size
+        return max(whole, database.hand_off_end(tokens)) if self.uses_tail else whole
+
+    def tail(self, database: ChunkedTokenDatabase) -> Tail | None:
+        end = self.storable_prompt(database)
+        if end % database.chunk_size == 0:
+            return None
+        return Tail(end, compat.hash_of_prefix(self.request, end, database.block_size))
+
     def keys(self, database: ChunkedTokenDatabase, start: int, end: int) -> list[str]:
-        return [each.key for each in database.process_tokens(start, end, self.request.block_hashes)]
+        chunks = database.process_tokens(start, end, self.request.block_hashes, self.tail(database))
+        return [chunk.key for chunk in chunks]
 
     def span(self, database: ChunkedTokenDatabase, start: int, end: int, table: list[int]) -> Span:
         return Span(self.request.request_id, start, end, self.keys(database, start, end), table)

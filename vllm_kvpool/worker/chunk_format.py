@@ -12,6 +12,7 @@ from vllm_kvpool.device import Words
 from vllm_kvpool.errors import SetupError
 from vllm_kvpool.jobs import Span
 from vllm_kvpool.worker.layout import PageLayout, prepare_value
+from vllm_kvpool.worker.token_slots import Slots
 
 VERSION = 1
 STAGING_BYTES = 256 << 20
@@ -22,7 +23,8 @@ _OBJECT_ALIGNMENT = 4096
 class ChunkFormat:
     """Plans copies between pages and objects. Arrays of pages are [chunk, block, page]."""
 
-    def __init__(self, layout: PageLayout, chunk_size: int) -> None:
+    def __init__(self, layout: PageLayout, chunk_size: int, slots: Sequence[Slots] = ()) -> None:
+        self._token_slots = slots
         self.chunk_size = chunk_size
         self.block_size = layout.block_size
         self._layout = layout
@@ -40,6 +42,7 @@ class ChunkFormat:
         self.batch_pages = self.batch_chunks * self._blocks * len(layout.sizes)
 
         self._first_pages = np.cumsum([0, *layout.pages_per_layer[:-1]])
+        self._layer_bytes: list[int] = np.add.reduceat(layout.sizes, self._first_pages).tolist()
         offsets, layer_start = [], 0
         for sizes in np.split(layout.sizes, self._first_pages[1:]):
             in_order = np.tile(sizes, self._blocks)
@@ -67,7 +70,24 @@ class ChunkFormat:
         return self._plan(keys, objects[:, None, None] + self._offsets, pages)
 
     def plan_save(self, keys: Sequence[str], objects: Words, pages: Words) -> Words:
-        return self._plan(keys, pages, objects[:, None, None] + self._offsets)
+        table = self._plan(keys, pages, objects[:, None, None] + self._offsets)
+        table[table[:, device.SOURCE] == 0, device.SIZE] = 0  # Past the end of a partial chunk.
+        return table
+
+    def plan_sum(self, keys: Sequence[str], objects: Words) -> Words:
+        return self.plan_load(keys, objects, np.zeros(1, np.uint64))
+
+    def blank(self, address: int, tokens: int) -> None:
+        """Zero all of an object but its first tokens. The rest may be another request's KV."""
+        payload = np.asarray((ctypes.c_uint8 * self._payload_bytes).from_address(address))
+        whole_blocks, rest = divmod(tokens, self.block_size)
+        start = 0
+        for index, size in enumerate(self._layer_bytes):
+            blocks = payload[start : start + self._blocks * size].reshape(self._blocks, size)
+            blocks[whole_blocks + bool(rest) :] = 0
+            if rest:
+                blocks[whole_blocks] *= self._token_slots[index] < rest
+            start += blocks.size
 
     def _plan(self, keys: Sequence[str], sources: Words, targets: Words) -> Words:
         digests = b"".join(hashlib.sha256(key.encode()).digest()[:8] for key in keys)

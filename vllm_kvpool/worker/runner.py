@@ -27,6 +27,7 @@ from vllm_kvpool.worker.loader import Loaded, Loader
 from vllm_kvpool.worker.mover import Mover, skipped
 from vllm_kvpool.worker.pace import Pace
 from vllm_kvpool.worker.saver import Saver
+from vllm_kvpool.worker.token_slots import token_slots
 
 if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -74,8 +75,12 @@ class Runner:
         }
         self._identity = EngineIdentity(self._config, storage, private_directory() / "digests")
         chunk_size = settings.chunk_size or default_chunk_size(block_size, layout.block_bytes)
-        self._unnamed = ChunkedTokenDatabase("", block_size, chunk_size, settings.cache_prefix)
-        self._format = chunk_format.ChunkFormat(layout, chunk_size)
+        modules = self._config.compilation_config.static_forward_context
+        slots = token_slots(self._layers, modules, self._cache.num_blocks)
+        self._unnamed = ChunkedTokenDatabase(
+            "", block_size, chunk_size, settings.cache_prefix, has_partial_blocks=bool(slots)
+        )
+        self._format = chunk_format.ChunkFormat(layout, chunk_size, slots or ())
         self._device = open_device(device)
         self._pace = Pace(self._device)
         watch_worker(self._around_worker_call)
@@ -119,7 +124,7 @@ class Runner:
         if self._role.is_kv_consumer:
             self._loader = Loader(*shared)
             self._movers.append(self._loader)
-        if self._role.is_kv_producer:
+        if self._role.is_kv_producer or self._settings.save_decode_cache:
             self._saver = Saver(*shared)
             self._movers.append(self._saver)
 
@@ -161,24 +166,25 @@ class Runner:
         for span, end in zip(spans, good_until, strict=True):
             self._counters.add(loaded_tokens=end - span.start, failed_load_tokens=span.end - end)
             if end < span.end:
-                self._invalid_blocks.update(
-                    span.block_ids[end // block_size : span.end // block_size]
-                )
+                self._invalid_blocks.update(span.blocks(block_size, end))
                 self._failed_requests.append(span.request_id)
         if all_arrived := len(self._failed_requests) == failures:
             self._pace.add_load(count_tokens(spans), seconds)
         return all_arrived
 
     def start_saves(self) -> None:
-        plan, self._plan = self._plan, replace(self._plan, save=None, used_prefixes=[])
-        after_forward = self._device.mark() if plan.save or plan.has_prefill else None
+        plan, self._plan = self._plan, replace(self._plan, saves=[], used_prefixes=[])
+        after_forward = self._device.mark() if plan.saves or plan.has_prefill else None
         if plan.has_prefill:
             self._pace.add_step(plan.tokens, self._before_forward, after_forward)
         # Until the scheduler has repaired a bad step, any request may have read its garbage.
         is_sound = self._keys_are_current and plan.bad_steps_seen == self._bad_steps
-        if job := plan.save:
-            saving = self._saver.submit(job.spans, after_forward) if is_sound else skipped()
-            self._saves[job.id] = saving
+        for job in plan.saves:
+            self._saves[job.id] = (
+                self._saver.submit(job.spans, after_forward, job.is_urgent)
+                if is_sound
+                else skipped()
+            )
         if plan.used_prefixes and is_sound:
             self._movers[-1].refresh(plan.used_prefixes)
 

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from vllm_kvpool.device import Words
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.jobs import Span, count_tokens
 from vllm_kvpool.worker.mover import Mover, skipped
@@ -16,8 +17,14 @@ from vllm_kvpool.worker.pinned import PinnedSession
 _RETRY_SECONDS = 12.0
 
 
+class _Unsaved(NamedTuple):
+    position: int
+    tokens: int
+
+
 class _Staged(NamedTuple):
     slot: int
+    tokens: int
     give_up_at: float
 
 
@@ -34,56 +41,71 @@ class Saver(Mover):
         self._give_up(list(self._refused))  # They were in the last session's staging.
         return super()._open_session()
 
-    def submit(self, spans: Sequence[Span], after: object) -> Future[None]:
-        """Save whole chunks. Their blocks may be read until the future is done."""
+    def submit(self, spans: Sequence[Span], after: object, is_urgent: bool = False) -> Future[None]:
+        """Save spans that begin on chunk boundaries. Their blocks are read until it is done."""
         if not self._link.is_up:
             self._counters.add(dropped_save_tokens=count_tokens(spans))
             return skipped()
-        return self.lane.submit(lambda: self._save(spans, after))
+        return self.lane.submit(lambda: self._save(spans, after), is_urgent)
 
     def _save(self, spans: Sequence[Span], after: object) -> None:
-        keys = [key for span in spans for key in span.keys]
-        unsaved = {key: chunk for chunk, key in enumerate(keys) if key not in self._refused}
+        size, positions = self._format.chunk_size, itertools.count()
+        unsaved = {
+            key: _Unsaved(next(positions), min(size, span.end - start))
+            for span in spans
+            for key, start in zip(span.keys, range(span.start, span.end, size), strict=True)
+        }
         try:
             with suppress(PoolError), self._link.session() as session:
-                for key, is_stored in zip(
-                    list(unsaved), session.exists(list(unsaved)), strict=True
-                ):
-                    if is_stored:
+                keys = list(unsaved)
+                for key, is_stored in zip(keys, session.exists(keys), strict=True):
+                    if is_stored or key in self._refused:
                         del unsaved[key]
                 if unsaved and self._await_model(after):
-                    self._copy_out(session, spans, unsaved)
+                    self._copy_out(session, self._format.pages(spans), unsaved)
         finally:
-            self._counters.add(dropped_save_tokens=len(unsaved) * self._format.chunk_size)
+            self._counters.add(dropped_save_tokens=sum(each.tokens for each in unsaved.values()))
 
-    def _copy_out(
-        self, session: PinnedSession, spans: Sequence[Span], unsaved: dict[str, int]
-    ) -> None:
+    def _copy_out(self, session: PinnedSession, pages: Words, unsaved: dict[str, _Unsaved]) -> None:
         """Put the chunks, removing each from `unsaved` as it lands or is left to wait."""
-        chunk_format = self._format
-        pages = chunk_format.pages(spans)
-        all_slots = chunk_format.slots(session.staging_address, chunk_format.batch_chunks)
+        objects = self._format.slots(session.staging_address, self._format.batch_chunks)
         while unsaved:
             taken = {staged.slot for staged in self._refused.values()}
-            free = [slot for slot in range(len(all_slots)) if slot not in taken][: len(unsaved)]
-            batch, objects = list(itertools.islice(unsaved, len(free))), all_slots[free]
-            table = chunk_format.plan_save(batch, objects, pages[[unsaved[key] for key in batch]])
-            self.lane.check_open()
-            chunk_format.seal(objects, self._stream.start(table)())
-            self.lane.check_open()  # Had the cache been freed meanwhile, that sealed garbage.
-            landed = self._put(session, batch, free)
-            for key, slot, has_landed in zip(batch, free, landed, strict=True):
-                if not has_landed and len(self._refused) < len(all_slots) // 2:
-                    self._refused[key] = _Staged(slot, time.monotonic() + _RETRY_SECONDS)
-                if has_landed or key in self._refused:
-                    del unsaved[key]
-            if not unsaved.keys().isdisjoint(batch):
+            free = [slot for slot in range(len(objects)) if slot not in taken][: len(unsaved)]
+            batch = dict(itertools.islice(unsaved.items(), len(free)))
+            self._stage(batch, objects[free], pages)
+            give_up_at = time.monotonic() + _RETRY_SECONDS
+            staged = {
+                key: _Staged(slot, chunk.tokens, give_up_at)
+                for (key, chunk), slot in zip(batch.items(), free, strict=True)
+            }
+            refused = self._put(session, staged)
+            room = len(objects) // 2 - len(self._refused)
+            self._refused.update(itertools.islice(refused.items(), room))
+            for key in batch.keys() - list(refused)[room:]:
+                del unsaved[key]
+            if len(refused) > room:
                 return  # Chunks behind a hole are of no use.
 
-    def _put(self, session: PinnedSession, keys: list[str], slots: list[int]) -> list[bool]:
-        landed = session.put(keys, self._format.object_bytes, slots)
-        self._counters.add(saved_tokens=sum(landed) * self._format.chunk_size)
-        return landed
+    def _stage(self, batch: dict[str, _Unsaved], objects: Words, pages: Words) -> None:
+        chunk_format, keys = self._format, list(batch)
+        table = chunk_format.plan_save(keys, objects, pages[[c.position for c in batch.values()]])
+        self.lane.check_open()
+        chunk_format.seal(objects, self._stream.start(table)())
+        for index, (key, chunk) in enumerate(batch.items()):
+            if chunk.tokens < chunk_format.chunk_size:
+                chunk_format.blank(int(objects[index]), chunk.tokens)
+                blanked = objects[index : index + 1]
+                sums = self._stream.start(chunk_format.plan_sum([key], blanked))()
+                chunk_format.seal(blanked, sums)
+        self.lane.check_open()  # Had the cache been freed meanwhile, that sealed garbage.
+
+    def _put(self, session: PinnedSession, staged: dict[str, _Staged]) -> dict[str, _Staged]:
+        """Returns those that the pool refused."""
+        chunks = list(staged.values())
+        landed = session.put(list(staged), self._format.object_bytes, [c.slot for c in chunks])
+        self._counters.add(saved_tokens=sum(c.tokens for c in itertools.compress(chunks, landed)))
+        return {key: staged[key] for key, ok in zip(staged, landed, strict=True) if not ok}
 
     def _refresh(self, prefixes: list[list[str]]) -> None:
         super()._refresh(prefixes)
@@ -94,12 +116,10 @@ class Saver(Mover):
 
     def _upkeep(self) -> bool:
         super()._upkeep()
-        if keys := list(self._refused):
+        if waiting := len(self._refused):
             with suppress(PoolError), self._link.session() as session:
-                landed = self._put(session, keys, [self._refused[key].slot for key in keys])
-                for key in itertools.compress(keys, landed):
-                    del self._refused[key]
-                if any(landed):
+                self._refused = self._put(session, self._refused)
+                if len(self._refused) < waiting:
                     prefixes, self._incomplete_prefixes = self._incomplete_prefixes, []
                     self._refresh(prefixes)
             now = time.monotonic()
@@ -107,6 +127,4 @@ class Saver(Mover):
         return False
 
     def _give_up(self, keys: list[str]) -> None:
-        for key in keys:
-            del self._refused[key]
-        self._counters.add(dropped_save_tokens=len(keys) * self._format.chunk_size)
+        self._counters.add(dropped_save_tokens=sum(self._refused.pop(key).tokens for key in keys))
