@@ -17,9 +17,11 @@ demo: .venv/flavour
 RIG_PYTHON = UV_PROJECT_ENVIRONMENT=.venv-rig .venv-uv/bin/uv run --group rig python
 IF_CPU = [ $$(cat .venv/flavour) != cpu ] ||
 
+# On a GPU, an engine cannot size its cache while another test uses the card.
 test: .venv/flavour
-	.venv/bin/pytest
-	$(IF_CPU) $(RIG_PYTHON) -m pytest tests/test_schedules.py tests/test_connector.py tests/test_weights.py
+	.venv/bin/pytest $$($(IF_CPU) echo --numprocesses=2 --dist=loadfile)
+	$(IF_CPU) $(RIG_PYTHON) -m pytest --numprocesses=2 \
+		tests/test_schedules.py tests/test_connector.py tests/test_weights.py tests/test_hand_off.py
 
 schedules: .venv/flavour
 	.venv/bin/python -m tests.support.schedules --count 5000

@@ -113,6 +113,12 @@ def test_a_killed_server_leaves_nothing_and_can_be_replaced(pool_dir):
     assert second.returncode == 1 and "already running" in second.stderr
 
 
+def test_a_server_takes_all_the_descriptors_that_it_may(pool_dir):
+    pools.serve(prefix=["prlimit", "--nofile=256:4096"])
+    (server,) = pools.servers(pool_dir)
+    assert server.rlimit(psutil.RLIMIT_NOFILE) == (4096, 4096)
+
+
 def test_a_killed_master_is_restarted(pool_dir):
     pools.serve()
     (server,) = pools.servers(pool_dir)
