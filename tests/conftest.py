@@ -49,8 +49,9 @@ def hold():
 
     @contextmanager
     def hold(mover):
-        released = threading.Event()
-        mover.lane.submit(released.wait)
+        held, released = threading.Event(), threading.Event()
+        mover.lane.submit(lambda: (held.set(), released.wait()))
+        held.wait()
         try:
             yield
         finally:

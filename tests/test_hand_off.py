@@ -134,6 +134,13 @@ def test_a_hand_off_is_saved_ahead_of_ordinary_prompts_and_of_the_budget(make_ri
     assert sent.kv_transfer_params and order[0] == sent.request.request_id and len(order) == 4
 
 
+def test_beside_another_connector_hand_offs_are_left_alone(make_rig, monkeypatch):
+    monkeypatch.setattr("vllm_kvpool.scheduler.hand_off.Wait", None)
+    rig = make_rig(neighbour={"cache_prefix": "theirs"})
+    assert rig.run(prompt(100), params=TO_DECODE).kv_transfer_params is None
+    assert rig.run(prompt(100, seed=1), params={"do_remote_prefill": True}).computed == 100
+
+
 def test_a_hand_off_is_never_declined(make_rig):
     prefill, decode = make_rig(role="kv_producer"), make_rig(role="kv_consumer", load_policy="auto")
     decode.planner._hits.policy.take_rate(1.0)

@@ -80,7 +80,7 @@ def check_answers(model, conversations):
     cached, uncached, control = [], [], []
     for each in (each for each in conversations if each.turns):
         for turn, error in zip(each.turns, reference.errors(each.tokens, each.turns), strict=True):
-            (cached if turn.cached_tokens else uncached).append(error)
+            (cached if turn.used_cache else uncached).append(error)
         if len(control) < 200:
             control += reference.errors(prompt(CHUNK, seed="") + each.tokens[CHUNK:], each.turns)
     tolerance = 3 * max(uncached)

@@ -16,11 +16,12 @@ from tests.support.servers import MODEL_NAME
 MAX_TOKENS, TURN_TOKENS, ANSWER_TOKENS = 1900, 260, 8
 MEAN_TOKENS = MAX_TOKENS // 2
 _PAUSE_SECONDS = 0.15
+_HAND_OFF_SHARE = 0.25
 
 
 class Turn(NamedTuple):
     prompt_tokens: int
-    cached_tokens: int
+    used_cache: bool
     logprobs: list
     seconds: float
 
@@ -68,14 +69,24 @@ class Traffic:
         body = {"model": MODEL_NAME, "prompt": tokens, "max_tokens": ANSWER_TOKENS, "logprobs": 0}
         body |= {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
         began = time.monotonic()
-        response = await http.post(f"{self._random.choice(self._urls)}/v1/completions", json=body)
-        reply = response.raise_for_status().json()
+        prefill, decode = self._random.sample(self._urls, 2)
+        hand_off = None
+        if self._random.random() < _HAND_OFF_SHARE:
+            to_prefill = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+            hand_off = (await _complete(http, prefill, body | to_prefill))["kv_transfer_params"]
+        reply = await _complete(http, decode, body | {"kv_transfer_params": hand_off})
         (choice,) = reply["choices"]
         assert len(choice["token_ids"]) == ANSWER_TOKENS, choice
-        cached = (reply["usage"]["prompt_tokens_details"] or {}).get("cached_tokens") or 0
+        cached = bool(
+            hand_off or (reply["usage"]["prompt_tokens_details"] or {}).get("cached_tokens")
+        )
         logprobs = choice["logprobs"]["token_logprobs"]
         conversation.tokens = tokens + choice["token_ids"]
         conversation.turns.append(Turn(len(tokens), cached, logprobs, time.monotonic() - began))
+
+
+async def _complete(http, url, body):
+    return (await http.post(f"{url}/v1/completions", json=body)).raise_for_status().json()
 
 
 class Reference:

@@ -76,8 +76,10 @@ class Planner:
 
     def _progress(self, request: "Request") -> Progress:
         if request.request_id not in self._requests:
-            outgoing = self._is_saver and hand_off.is_outgoing(request)
-            incoming = self._loads and hand_off.is_incoming(request)
+            # Hand-offs are a neighbour's business, and vLLM raises if two connectors answer one.
+            is_alone = not self._worker.has_neighbours
+            outgoing = is_alone and self._is_saver and hand_off.is_outgoing(request)
+            incoming = is_alone and self._loads and hand_off.is_incoming(request)
             uses_tail = outgoing or incoming or not self._settings.discard_partial_chunks
             progress = Progress(request, self._loads, outgoing, incoming, uses_tail)
             self._requests[request.request_id] = progress
