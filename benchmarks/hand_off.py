@@ -5,6 +5,7 @@ import json
 import random
 import re
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -44,7 +45,7 @@ def _deployment(
         # The peer's engines would otherwise answer each other's lookups.
         options = {} if connector == "KVPoolConnector" else {"lookup_rpc_port": index + 1}
         transfer = {"kv_connector": connector, "kv_role": role}
-        commands[role] = [
+        commands[urls[index]] = [
             *("vllm.entrypoints.cli.main", "serve", str(folder / "model")),
             *("--load-format=dummy", "--host=127.0.0.1", f"--port={ports[index]}"),
             *(f"--max-model-len={tokens + 64}", f"--max-num-seqs={_BURST_CLIENTS}"),
@@ -53,29 +54,29 @@ def _deployment(
             "--kv-transfer-config=" + json.dumps(transfer | {"kv_connector_extra_config": options}),
         ]
     proxy = ["vllm_kvpool", "proxy", f"--prefill={urls.prefill}", f"--decode={urls.decode}"]
+    stages = [commands, {urls.proxy: [*proxy, f"--port={ports[2]}"]}]
     with ExitStack() as stack:
-
-        def start(name: str, command: list[str]) -> None:
-            log = folder / f"{connector}-{name}.log"
-            stack.enter_context(running([sys.executable, "-m", *command], log, environment))
-
-        for role, command in commands.items():
-            start(role, command)
-        _await_health(urls.prefill)
-        _await_health(urls.decode)
-        start("proxy", [*proxy, f"--port={ports[2]}"])
-        _await_health(urls.proxy)
+        for stage in stages:
+            logs = {url: folder / f"{connector}-{url.rpartition(':')[2]}.log" for url in stage}
+            processes = {
+                url: stack.enter_context(
+                    running([sys.executable, "-m", *command], logs[url], environment)
+                )
+                for url, command in stage.items()
+            }
+            for url, process in processes.items():
+                _await_health(url, process, logs[url])
         yield urls
 
 
-def _await_health(url: str) -> None:
+def _await_health(url: str, process: subprocess.Popen[bytes], log: Path) -> None:
     deadline = time.monotonic() + _START_SECONDS
-    while time.monotonic() < deadline:
+    while process.poll() is None and time.monotonic() < deadline:
         with suppress(httpx.TransportError):
             if _HTTP.get(f"{url}/health").is_success:
                 return
         time.sleep(0.2)
-    raise TimeoutError(f"{url} did not start; see its log")
+    raise RuntimeError(f"a server did not start:\n{log.read_text()[-6000:]}")
 
 
 def _first_token_ms(url: str, tokens: int) -> float:
@@ -134,13 +135,12 @@ def main() -> None:
     print("| First token, ms | Recomputed | Handed off | Added | Loaded |\n|---|---|---|---|---|")
     with our_pool(folder / "pool"), _deployment(folder, "KVPoolConnector", {}, tokens) as urls:
         _report("KVPoolConnector", urls, tokens, arguments.repeats)
-        burst = _burst(urls, tokens)
+        print(_burst(urls, tokens), file=sys.stderr, flush=True)
     with (
         peer_pool(folder / "peer", 16 * tokens * geometry.TOKEN_BYTES, PEER_TUNING) as environment,
         _deployment(folder, "MooncakeStoreConnector", environment, tokens) as urls,
     ):
         _report("MooncakeStoreConnector, tuned", urls, tokens, arguments.repeats)
-    print(f"\n{burst}")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from vllm_kvpool.config import PoolSettings
@@ -31,15 +31,18 @@ time.sleep(86400)
 
 
 @contextmanager
-def running(command: list[str], log: Path, environment: dict[str, str]) -> Iterator[None]:
+def running(
+    command: list[str], log: Path, environment: dict[str, str]
+) -> Iterator[subprocess.Popen[bytes]]:
     with log.open("w") as file:
         process = subprocess.Popen(
             command, stdout=file, stderr=file, env=os.environ | environment, process_group=0
         )
     try:
-        yield
+        yield process
     finally:
-        os.killpg(process.pid, signal.SIGKILL)  # A server has children.
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # A server has children.
         process.wait()
 
 

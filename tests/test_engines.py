@@ -124,6 +124,16 @@ def test_corruption_sleep_and_new_weights(model, tmp_path, load_async):
     assert seen["engine"]["extensible_cache"] == HAS_GPU
 
 
+def test_a_partial_block_is_saved_and_loaded_as_the_backend_lays_it_out(model):
+    """In steps of 40 tokens, the first run computes the last token in a step of its own too."""
+    steps = [["generate", prompt(length, seed=length), 4] for length in (41, 81)]
+    transfer = transfer_config(discard_partial_chunks=False, pool_size=pools.POOL_SIZE)
+    results = run_engine(model, transfer, [*steps, FORGET, *steps], max_num_batched_tokens=40)
+    assert [result["cached"] for result in results[3:]] == [40, 80]
+    for result, expected in zip(results[3:], results[:2], strict=True):
+        assert_same(result, expected)
+
+
 def test_a_hybrid_model_is_refused_with_the_reason(tmp_path):
     from transformers import Gemma3ForCausalLM, Gemma3TextConfig
 

@@ -93,6 +93,17 @@ def test_decode_waits_for_a_late_save_and_serves_others_meanwhile(make_rig, hold
     assert waiting.computed == 1
 
 
+def test_a_scheduler_that_was_busy_asks_once_more(make_rig):
+    prefill, decode = make_rig(role="kv_producer"), make_rig(role="kv_consumer")
+    waiting = decode.add(prompt(300), params={"do_remote_prefill": True})
+    decode.step_until(lambda: decode.planner._progress(waiting.request).wait)
+    decode.planner._hits.lookups._lane.drain()
+    prefill.run(prompt(300), params=TO_DECODE)
+    time.sleep(1.2)
+    decode.finish()
+    assert waiting.computed == 1
+
+
 def test_a_hand_off_that_never_lands_is_recomputed_and_counted(make_rig):
     make_rig().run(prompt(130))
     decode, began = make_rig(role="kv_consumer"), time.monotonic()
@@ -119,7 +130,7 @@ def test_nothing_is_promised_that_will_not_be_saved(make_rig, pool_dir):
     assert producer.run(prompt(100), params=TO_DECODE).kv_transfer_params is None
 
 
-def test_a_hand_off_is_saved_ahead_of_ordinary_prompts_and_of_the_budget(make_rig, hold):
+def test_a_hand_off_is_saved_ahead_of_ordinary_prompts_within_a_larger_budget(make_rig, hold):
     rig = make_rig(role="kv_producer", blocks=40)
     saver, order = rig.runner._saver, []
     save = saver._save
@@ -127,10 +138,13 @@ def test_a_hand_off_is_saved_ahead_of_ordinary_prompts_and_of_the_budget(make_ri
     with hold(saver):
         for seed in range(3):
             rig.step_until(rig.add(prompt(256, seed)).request.is_finished)
-        assert not rig.planner._pins.has_room
+        assert not rig.planner._pins.has_room(is_urgent=False)
         sent = rig.add(prompt(200, seed=9), params=TO_DECODE)
         rig.step_until(sent.request.is_finished)
+        too_much = rig.add(prompt(200, seed=10), params=TO_DECODE)
+        rig.step_until(too_much.request.is_finished)
     rig.finish()
+    assert too_much.kv_transfer_params is None
     assert sent.kv_transfer_params and order[0] == sent.request.request_id and len(order) == 4
 
 

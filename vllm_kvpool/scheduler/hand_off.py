@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _NAMES = "kvpool_names"
 _POLL_SECONDS = 0.002
 # Decode waits while chunks keep landing, but not for ever.
-_PATIENCE_SECONDS = 1.5
+_PATIENCE_SECONDS = 1.0
 _LONGEST_WAIT_SECONDS = 10.0
 
 
@@ -47,10 +47,11 @@ class Wait:
         self._stored_until = 0
 
     def goes_on(self, stored_until: int) -> bool:
-        now = time.monotonic()
         if stored_until > self._stored_until:
-            self._stored_until, self._grew_at = stored_until, now
-        return now < min(self._grew_at + _PATIENCE_SECONDS, self._began + _LONGEST_WAIT_SECONDS)
+            self._stored_until, self._grew_at = stored_until, time.monotonic()
+        deadline = min(self._grew_at + _PATIENCE_SECONDS, self._began + _LONGEST_WAIT_SECONDS)
+        # A busy scheduler may not have asked for a long time, so only a late lookup ends the wait.
+        return self._polled_at < deadline
 
     def take_turn(self) -> bool:
         """Whether it is time to ask the pool again."""

@@ -20,10 +20,9 @@ class BlockPins:
     def __bool__(self) -> bool:
         return bool(self._jobs)
 
-    @property
-    def has_room(self) -> bool:
-        """A slow pool may not hold back more than about half of the cache."""
-        return 2 * len(self._pins) < self._pool.num_gpu_blocks
+    def has_room(self, is_urgent: bool) -> bool:
+        """A slow pool may hold back only about this much of the cache."""
+        return len(self._pins) < (0.75 if is_urgent else 0.5) * self._pool.num_gpu_blocks
 
     def pin(self, block_ids: list[int]) -> int:
         job_id = next(self._job_ids)

@@ -40,7 +40,7 @@ class Saves:
             end = self._storable(progress, database, prompt_end, tokens)
             if self._saves_prompts and end > progress.saved_until:
                 start = progress.saved_until - progress.saved_until % database.chunk_size
-                if is_in_doubt or not (self._pins.has_room or progress.is_outgoing):
+                if is_in_doubt or not self._pins.has_room(progress.is_outgoing):
                     progress.deferred_tokens = end - start
                     continue
                 progress.has_refreshed &= progress.saved_until >= prompt_end
