@@ -154,6 +154,14 @@ def test_refused_where_the_rig_cannot_go(make_rig, monkeypatch, section, name, v
         KVPoolConnector(rig.config, KVConnectorRole.WORKER, rig.cache)
 
 
+def test_images_are_refused_since_keys_do_not_cover_their_processing(make_rig, monkeypatch):
+    rig = make_rig()
+    for name in ("is_multimodal_model", "supports_multimodal_inputs"):
+        monkeypatch.setattr(type(rig.config.model_config), name, True)
+    with pytest.raises(SetupError, match="multimodal input"):
+        KVPoolConnector(rig.config, KVConnectorRole.WORKER, rig.cache)
+
+
 def test_sync_loads_are_kept_only_where_vllm_recovers_from_their_failure(make_rig):
     rig = make_rig(load_async=False)
     rig.config.scheduler_config.async_scheduling = True

@@ -64,11 +64,15 @@ def inject(cluster, servers, seconds, interval):
 
 
 def check_service(traffic, servers, recoveries):
-    times = sorted(turn.seconds for each in traffic.conversations for turn in each.turns)
+    turns = [turn for each in traffic.conversations for turn in each.turns]
     held = [server.metrics()["kv_cache_usage_perc"] for server in servers]
     totals = sum((server.totals() for server in servers), Counter())
-    yield not traffic.failures, f"failed requests: {traffic.failures[:3]} of {len(times)}"
-    yield True, f"request time: {statistics.median(times):.2f} s median, {times[-1]:.2f} s worst"
+    yield not traffic.failures, f"failed: {len(traffic.failures)} of {len(turns)} turns"
+    for failure in traffic.failures[:3]:
+        yield False, failure
+    for is_hand_off, kind in enumerate(("plain turns", "hand-offs")):
+        times = [turn.seconds for turn in turns if turn.is_hand_off == is_hand_off]
+        yield True, f"{kind}: {statistics.median(times):.2f} s median, {max(times):.2f} s worst"
     yield not any(held), f"share of KV blocks held at the end: {held}"
     yield max(recoveries) < RECOVERY_SECONDS, f"slowest recovery: {max(recoveries):.1f} s"
     yield totals["loaded_tokens"] > 0, f"counts: {dict(totals)}"

@@ -24,6 +24,7 @@ class Turn(NamedTuple):
     used_cache: bool
     logprobs: list
     seconds: float
+    is_hand_off: bool
 
 
 @dataclass
@@ -71,7 +72,7 @@ class Traffic:
         began = time.monotonic()
         prefill, decode = self._random.sample(self._urls, 2)
         hand_off = None
-        if self._random.random() < _HAND_OFF_SHARE:
+        if is_hand_off := self._random.random() < _HAND_OFF_SHARE:
             to_prefill = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
             hand_off = (await _complete(http, prefill, body | to_prefill))["kv_transfer_params"]
         reply = await _complete(http, decode, body | {"kv_transfer_params": hand_off})
@@ -82,7 +83,8 @@ class Traffic:
         )
         logprobs = choice["logprobs"]["token_logprobs"]
         conversation.tokens = tokens + choice["token_ids"]
-        conversation.turns.append(Turn(len(tokens), cached, logprobs, time.monotonic() - began))
+        seconds = time.monotonic() - began
+        conversation.turns.append(Turn(len(tokens), cached, logprobs, seconds, is_hand_off))
 
 
 async def _complete(http, url, body):
