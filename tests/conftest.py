@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support import pools
 from tests.support.checkpoints import HAS_GPU, save_llama
@@ -12,6 +13,8 @@ from tests.support.checkpoints import HAS_GPU, save_llama
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("two_devices") and torch.cuda.device_count() == 1:
+        pytest.skip("needs a second CUDA device, or vLLM's CPU build")
 
 
 @pytest.fixture(scope="session")

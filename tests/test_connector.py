@@ -12,8 +12,8 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorProm
 
 import vllm_kvpool
+from tests.support.caches import BLOCK, IS_OLD_VLLM, Shape
 from tests.support.checkpoints import prompt
-from tests.support.rig import BLOCK, IS_OLD_VLLM
 from vllm_kvpool.connector import KVPoolConnector
 from vllm_kvpool.errors import SetupError
 from vllm_kvpool.jobs import WorkerReport
@@ -60,8 +60,9 @@ def test_only_an_allocation_with_external_tokens_starts_a_load(make_rig):
     assert rig.connector.build_connector_meta(rig.scheduler.schedule()).loads == []
     rig.connector.update_state_after_alloc(request, blocks, 3 * BLOCK)
     plan = pickle.loads(pickle.dumps(rig.scheduler.schedule().kv_connector_metadata))
-    (span,) = plan.loads
-    assert (span.start, span.end, span.keys) == (0, 3 * BLOCK, rig.keys(prompt(128)))
+    (load,) = plan.loads
+    assert (load.start, load.end) == (0, 3 * BLOCK)
+    assert [f"{key}/0.0.0" for key in load.spans[0].keys] == rig.keys(prompt(128))
     assert rig.scheduler.schedule().kv_connector_metadata.loads == []
 
     worker = rig.worker
@@ -76,6 +77,7 @@ def test_only_an_allocation_with_external_tokens_starts_a_load(make_rig):
     assert worker.get_transfer_results(set()).finished_recving == {request.request_id}
     assert worker.get_transfer_results(set()).finished_recving == set()
     assert worker.get_block_ids_with_load_errors() == set()
+    assert worker.build_connector_worker_meta().ended_loads == [(load.id, 3 * BLOCK)]
     assert worker.build_connector_worker_meta() is None
 
 
@@ -89,8 +91,9 @@ def test_request_finished_never_delays_a_free_and_keeps_no_state(make_rig):
 
 
 def test_reports_merge_in_order():
-    merged = WorkerReport("old", [1], ["a"]).aggregate(WorkerReport("new", [2], ["b"]))
-    assert merged == WorkerReport("new", [1, 2], ["a", "b"])
+    first = WorkerReport({0: "old", 1: "other"}, [1], ["a"])
+    merged = first.aggregate(WorkerReport({0: "new"}, [2], ["b"]))
+    assert merged == WorkerReport({0: "new", 1: "other"}, [1, 2], ["a", "b"])
 
 
 def test_stats_give_what_is_new(make_rig):
@@ -100,7 +103,10 @@ def test_stats_give_what_is_new(make_rig):
     assert rig.worker.get_kv_connector_stats() is None
     rig.run(prompt(70, seed=1))
     second = KVPoolConnector.build_kv_connector_stats(rig.worker.get_kv_connector_stats().data)
-    assert first.aggregate(second).reduce() == {"saved_tokens": 192}
+    assert first.aggregate(second).reduce() == {
+        "saved_bytes": 3 * rig.object_bytes,
+        "saved_tokens": 192,
+    }
 
 
 def test_every_count_is_a_prometheus_counter(make_rig):
@@ -126,10 +132,11 @@ def test_a_bad_option_is_reported_before_the_model_loads():
         ({"chunk_size": 48}, "whole number of 32-token blocks"),
         ({"chunk_size": 1 << 20}, "must be smaller than 256 MiB"),
         ({"pool_size": "1PB"}, "of memory is available"),
-        ({"engine": {"enable_lora": True}}, "LoRA"),
-        ({"engine": {"enable_prompt_embeds": True}}, "prompt embeddings"),
+        ({"shape": Shape(tensor_ranks=2), "store_tp_size": 3}, "must be a multiple of 2"),
+        ({"shape": Shape(("state", "full")), "store_tp_size": 2}, "cannot divide .* Mamba"),
+        ({"layout": "LBNHC", "store_tp_size": 2}, "VLLM_KV_CACHE_LAYOUT=LBHNC"),
+        ({"shape": Shape(("ring", "full"))}, "CircularBuffer cache"),
         ({"engine": {"load_format": "sharded_state"}}, "load_format=sharded_state"),
-        ({"engine": {"runner": "pooling"}}, "pooling"),
     ],
 )
 def test_refused_at_start_up(make_rig, options, reason):
@@ -140,25 +147,18 @@ def test_refused_at_start_up(make_rig, options, reason):
 @pytest.mark.parametrize(
     ("section", "name", "value", "reason"),
     [
-        ("parallel_config", "tensor_parallel_size", 2, "tensor_parallel_size=2"),
-        ("parallel_config", "pipeline_parallel_size", 2, "pipeline_parallel_size=2"),
-        (None, "speculative_config", object(), "speculative decoding"),
+        ("parallel_config", "prefill_context_parallel_size", 2, "prefill context"),
+        ("parallel_config", "distributed_executor_backend", "external_launcher", "launcher"),
+        ("parallel_config", "nnodes", 2, "set master_server_address"),
+        ("cache_config", "enable_prefix_caching", False, "without --enable-prefix-caching"),
         ("cache_config", "prefix_caching_hash_algo", "xxhash", "without PYTHONHASHSEED"),
     ],
 )
 def test_refused_where_the_rig_cannot_go(make_rig, monkeypatch, section, name, value, reason):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
-    rig = make_rig()
+    rig = make_rig(shape=Shape(("state", "full"), tensor_ranks=2))
+    setattr(getattr(rig.config, section), name, value)
     with pytest.raises(SetupError, match=reason):
-        setattr(getattr(rig.config, section) if section else rig.config, name, value)
-        KVPoolConnector(rig.config, KVConnectorRole.WORKER, rig.cache)
-
-
-def test_images_are_refused_since_keys_do_not_cover_their_processing(make_rig, monkeypatch):
-    rig = make_rig()
-    for name in ("is_multimodal_model", "supports_multimodal_inputs"):
-        monkeypatch.setattr(type(rig.config.model_config), name, True)
-    with pytest.raises(SetupError, match="multimodal input"):
         KVPoolConnector(rig.config, KVConnectorRole.WORKER, rig.cache)
 
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from tests.support import pools
+from tests.support.caches import Shape
 from tests.support.checkpoints import DEVICE, prompt
 from vllm_kvpool.device import open_device
 from vllm_kvpool.jobs import Span
@@ -24,7 +25,7 @@ MASK = 2**64 - 1
 def documented_object(key, layers):
     """The format as docs/architecture.md gives it, written out the slow way."""
     seed = int.from_bytes(hashlib.sha256(key.encode()).digest()[:8], "little")
-    trailer, position = b"KVPOOL\x01\x00", 0
+    trailer, position = b"", 0
     for layer in layers:
         total = 0
         for (word,) in struct.iter_unpack("<Q", layer):
@@ -33,8 +34,9 @@ def documented_object(key, layers):
             word = (word ^ word >> 27) * 0x94D049BB133111EB & MASK
             total, position = total + (word ^ word >> 31), position + 1
         trailer += struct.pack("<Q", total & MASK)
-    whole = b"".join(layers) + trailer
-    return whole + bytes(-len(whole) % 4096)
+    payload = b"".join(layers)
+    trailer += struct.pack("<QII", len(payload), len(layers), 0) + b"KVPOOL\x01\x00"
+    return payload + bytes(-len(payload + trailer) % 4096) + trailer
 
 
 class Copier:
@@ -67,7 +69,7 @@ class Copier:
             self.device.unpin(address)
 
     def _copy(self, plan, key, block_ids, start=0, model_is_idle=False):
-        pages = self.format.pages([Span("", start, 2 * BLOCK, [key], block_ids)])
+        pages = self.format.pages([Span(0, start, 2 * BLOCK, [key], block_ids[start // BLOCK :])])
         stream = self.device.stream(pages.size)
         pools.wait_until(partial(self.device.has_reached, self.device.mark()))
         return stream.start(plan([key], self.slots, pages), model_is_idle)()
@@ -133,8 +135,11 @@ both_page_sizes = pytest.mark.parametrize("heads", [2, 64], ids=["small-pages", 
 def test_a_long_prompt_crosses_batches_and_slabs(make_rig, monkeypatch, heads, read_in_place):
     monkeypatch.setattr("vllm_kvpool.worker.pinned._SLAB_BYTES", 1 << 20)
     monkeypatch.setattr("vllm_kvpool.worker.chunk_format.STAGING_BYTES", heads << 16)
-    make_rig(heads=heads).run(prompt(960))
-    assert make_rig(heads=heads, read_in_place=read_in_place).run(prompt(960)).computed == 32
+    make_rig(shape=Shape(heads=heads)).run(prompt(960))
+    assert (
+        make_rig(shape=Shape(heads=heads), read_in_place=read_in_place).run(prompt(960)).computed
+        == 32
+    )
 
 
 def queue_long_kernel():

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import pools
 from tests.support.checkpoints import HAS_GPU, prompt, save_llama
-from tests.support.engines import BLOCK, run_engine, transfer_config
+from tests.support.engines import BLOCK, assert_same, run_engine, transfer_config
 
 # Past, at and just past a boundary of the default 256-token chunks.
 HITS = {522: 512, 768: 768 - BLOCK, 1025: 1024}
@@ -19,11 +19,6 @@ PREFILL = [["generate", tokens, 1] for tokens in PROMPTS]
 FORGET = ["forget_local_cache"]
 
 both_modes = pytest.mark.parametrize("load_async", [True, False], ids=["async", "sync"])
-
-
-def assert_same(result, expected):
-    assert result["tokens"] == expected["tokens"]
-    assert result["logprobs"] == pytest.approx(expected["logprobs"], abs=1e-5)
 
 
 @pytest.fixture(scope="module")
@@ -132,15 +127,3 @@ def test_a_partial_block_is_saved_and_loaded_as_the_backend_lays_it_out(model):
     assert [result["cached"] for result in results[3:]] == [40, 80]
     for result, expected in zip(results[3:], results[:2], strict=True):
         assert_same(result, expected)
-
-
-def test_a_hybrid_model_is_refused_with_the_reason(tmp_path):
-    from transformers import Gemma3ForCausalLM, Gemma3TextConfig
-
-    from tests.support.checkpoints import SMALL_MODEL
-
-    layer_types = ["sliding_attention", "full_attention"] * 2
-    config = Gemma3TextConfig(**SMALL_MODEL, sliding_window=64, layer_types=layer_types)
-    Gemma3ForCausalLM(config).save_pretrained(tmp_path)
-    with pytest.raises(RuntimeError, match=r"does not support .*FullAttention \+ SlidingWindow"):
-        run_engine(tmp_path, transfer_config(), [])

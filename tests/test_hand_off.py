@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from tests.support import pools
+from tests.support.caches import BLOCK
 from tests.support.checkpoints import prompt
 from tests.support.forward import SAMPLED_TOKEN
-from tests.support.rig import BLOCK, CHUNK
+from tests.support.rig import CHUNK
 
 TO_DECODE = {"do_remote_decode": True}
 LENGTHS = [2, 20, 31, 32, 33, 34, 63, 64, 65, 66, 96, 97, 127, 128, 129, 700]
@@ -71,8 +72,8 @@ def test_no_byte_beyond_a_tail_leaves_the_engine(make_rig, hold, layout, length)
     rig.finish()
     (job,) = [jobs for _, jobs in rig.plans if jobs][-1]
     with pools.connect(staging_bytes=rig.object_bytes) as session:
-        assert session.get(job.spans[0].keys, rig.object_bytes) == [True]
-        payload = ctypes.string_at(session.staging_address, rig.runner._format._payload_bytes)
+        assert session.get([f"{job.spans[0].keys[0]}/0.0.0"], rig.object_bytes) == [True]
+        payload = ctypes.string_at(session.staging_address, rig.format.payload_bytes)
     words = np.frombuffer(payload, np.int16)
     valid_words = len(words) // CHUNK * (length - 1)
     assert 0.99 * valid_words < np.count_nonzero(words) <= valid_words
@@ -168,7 +169,7 @@ def test_a_tail_that_fails_to_load_is_recomputed(make_rig, load_async):
 
     def remove_tail():
         with pools.connect() as session:
-            session.remove(decode.plans[-1][0][0].keys[-1:])
+            session.remove([f"{decode.plans[-1][0][0].spans[0].keys[-1]}/0.0.0"])
 
     decode.before_next_load(remove_tail)
     assert hand_off(prefill, decode, prompt(CHUNK + 10), max_tokens=3).computed >= 12

@@ -12,7 +12,7 @@ from vllm_kvpool.keys import weights
 
 
 def namespace(rig):
-    return rig.runner._database.namespace
+    return rig.catalog.namespace
 
 
 def test_different_weights_at_one_path_never_share(make_rig, tmp_path):

@@ -8,8 +8,9 @@ import torch
 from vllm.v1.request import RequestStatus
 
 from tests.support import pools
+from tests.support.caches import BLOCK
 from tests.support.checkpoints import prompt
-from tests.support.rig import BLOCK, CHUNK
+from tests.support.rig import CHUNK
 from vllm_kvpool.worker import chunk_format
 from vllm_kvpool.worker.pinned import PinnedSession
 
@@ -49,9 +50,9 @@ def test_a_local_hit_that_ends_inside_a_chunk_is_left_alone(make_rig, load_async
     consumer.run(prompt(CHUNK + BLOCK + 1))
     make_rig().run(prompt(300))
     consumer.run(prompt(300))
-    ((span,),) = [loads for loads, _ in consumer.plans if loads]
-    assert (span.start, span.end) == (CHUNK + BLOCK, 256)
-    pages = consumer.runner._format.pages([span])
+    ((load,),) = [loads for loads, _ in consumer.plans if loads]
+    assert (load.start, load.end) == (CHUNK + BLOCK, 256)
+    pages = consumer.format.pages(load.spans)
     assert not pages[0, 0].any() and pages[0, 1].all()
 
 
@@ -94,7 +95,7 @@ def test_one_chunk_for_two_requests_of_a_step(make_rig, read_in_place):
 def test_a_load_of_many_batches(make_rig, monkeypatch):
     producer = make_rig()
     monkeypatch.setattr(chunk_format, "STAGING_BYTES", 2 * producer.object_bytes)
-    monkeypatch.setattr("vllm_kvpool.scheduler.lookup._FIRST_BATCH_CHUNKS", 3)
+    monkeypatch.setattr("vllm_kvpool.scheduler.search._FIRST_BATCH_KEYS", 3)
     make_rig().run(prompt(1000))
     assert make_rig().run(prompt(1000)).computed == 1000 - 960
 

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from tests.support import pools
+from tests.support.caches import Shape
 from tests.support.checkpoints import prompt
 from tests.support.rig import CHUNK
 from vllm_kvpool.pool.client import Session
@@ -32,14 +33,14 @@ def chunks_kept_under_pressure(rig, tokens):
 def test_a_prefix_loses_its_tail_first(make_rig, monkeypatch, last_use):
     if is_control := last_use.startswith("control"):
         monkeypatch.setattr("vllm_kvpool.worker.mover.Mover.refresh", lambda *_: None)
-    rig = make_rig(pool_size="16MiB", heads=8, engine={"max_num_batched_tokens": 200})
+    rig = make_rig(pool_size="16MiB", shape=Shape(heads=8), engine={"max_num_batched_tokens": 200})
     tokens = prompt(15 * CHUNK + 1)
     if last_use == "extended":
         rig.run(tokens[:500])  # The head will be a local hit, which asks nothing of the pool.
     rig.run(tokens)
     if last_use == "loaded":
         time.sleep(1.2)
-        make_rig(role="kv_consumer", heads=8).run(tokens)
+        make_rig(role="kv_consumer", shape=Shape(heads=8)).run(tokens)
     kept = chunks_kept_under_pressure(rig, tokens)
     assert 0 < sum(kept) < len(kept)
     # Two chunks are refreshed at a time, and go in either order.
@@ -47,7 +48,7 @@ def test_a_prefix_loses_its_tail_first(make_rig, monkeypatch, last_use):
 
 
 def test_a_refused_put_waits_in_staging_and_holds_no_block(make_rig):
-    rig = make_rig(pool_size="16MiB", heads=8)
+    rig = make_rig(pool_size="16MiB", shape=Shape(heads=8))
     with pools.connect(staging_bytes=SIZE) as session:
         leased = []
         # Leased objects cannot be evicted.
@@ -57,7 +58,7 @@ def test_a_refused_put_waits_in_staging_and_holds_no_block(make_rig):
         rig.run(prompt(300))
         assert rig.held_blocks == 0 == rig.totals["saved_tokens"]
     pools.wait_until(lambda: rig.totals["saved_tokens"] == 256, seconds=10)
-    assert make_rig(heads=8).run(prompt(300)).computed == 300 - 256
+    assert make_rig(shape=Shape(heads=8)).run(prompt(300)).computed == 300 - 256
     assert rig.totals["dropped_save_tokens"] == 0
 
 
@@ -87,7 +88,7 @@ def test_hand_offs_get_through_a_pool_that_turns_over_in_three_seconds(make_rig)
 
 
 def test_three_times_the_capacity_is_written_while_lookups_go_on(make_rig):
-    rig = make_rig(pool_size="16MiB", heads=8, engine=NO_LOCAL_CACHE)
+    rig = make_rig(pool_size="16MiB", shape=Shape(heads=8), engine=NO_LOCAL_CACHE)
     popular, seeds = prompt(300), itertools.count(1)
     rig.run(popular)
     while rig.totals["saved_tokens"] // CHUNK * rig.object_bytes < 3 * (16 << 20):

@@ -3,8 +3,9 @@
 from vllm.v1.request import RequestStatus
 
 from tests.support import pools
+from tests.support.caches import BLOCK
 from tests.support.checkpoints import prompt
-from tests.support.rig import BLOCK, CHUNK
+from tests.support.rig import CHUNK
 
 
 def saved_ranges(rig):

@@ -16,7 +16,6 @@ MIN_POOL_BYTES = 16 << 20
 # Reserved options, each with the one value that describes what the connector does.
 _FIXED_OPTIONS: Mapping[str, object] = {
     "use_layerwise": False,
-    "store_tp_size": None,
 }
 
 
@@ -41,16 +40,8 @@ def _check_pool_size(size: Size) -> Size:
 Address = Annotated[str, AfterValidator(_check_address)]
 
 
-class PoolSettings(BaseModel):
-    """Which pool to use, and how much memory this host gives to it."""
-
+class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
-
-    pool_size: Annotated[Size, AfterValidator(_check_pool_size)] | None = None
-    master_server_address: Address | None = None
-    metadata_server: str = "P2PHANDSHAKE"
-    protocol: Literal["tcp", "rdma"] = "tcp"
-    device_name: str = ""
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> Self:
@@ -76,7 +67,24 @@ class PoolSettings(BaseModel):
             reason = 'expected a size, such as "8GiB"'
         elif problem["type"].startswith("bool"):
             reason = "expected true or false"
-        return f"option {name}={problem['input']!r}: {reason}"
+        return f"option {cls._as_typed(name, problem['input'])}: {reason}"
+
+    @staticmethod
+    def _as_typed(name: str, value: object) -> str:
+        return f"{name}={value!r}"
+
+    def _conflicts(self) -> list[str]:
+        return []
+
+
+class PoolSettings(Settings):
+    """Which pool to use, and how much memory this host gives to it."""
+
+    pool_size: Annotated[Size, AfterValidator(_check_pool_size)] | None = None
+    master_server_address: Address | None = None
+    metadata_server: str = "P2PHANDSHAKE"
+    protocol: Literal["tcp", "rdma"] = "tcp"
+    device_name: str = ""
 
     def _in_cluster(self) -> bool:
         return self.master_server_address is not None
@@ -114,7 +122,7 @@ class ConnectorSettings(PoolSettings):
     use_layerwise: bool = False
     save_decode_cache: bool = False
     discard_partial_chunks: bool = True
-    store_tp_size: int | None = None
+    store_tp_size: Annotated[int, Field(gt=0)] | None = None
     load_policy: Literal["auto", "always"] = "auto"
 
     def _conflicts(self) -> list[str]:

@@ -12,14 +12,14 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
-from vllm_kvpool import compat
+from vllm_kvpool.compat.cache_groups import cache_groups
 from vllm_kvpool.config import ConnectorSettings
 from vllm_kvpool.errors import SetupError
 from vllm_kvpool.jobs import StepPlan, WorkerReport
 from vllm_kvpool.log import logger
 from vllm_kvpool.metrics import Counters, PoolMetrics, PoolStats
 from vllm_kvpool.scheduler.planner import Planner
-from vllm_kvpool.support import refuse_unsupported, warn_about_environment
+from vllm_kvpool.support import adapt, refuse_unsupported, warn_about_environment
 from vllm_kvpool.worker.runner import Runner
 
 if TYPE_CHECKING:
@@ -46,26 +46,34 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         transfer = self._kv_transfer_config
         settings = _parse(transfer.kv_connector_extra_config)
-        refuse_unsupported(vllm_config, kv_cache_config)
-        if not settings.load_async and not compat.recovers_from_sync_load_failure(vllm_config):
-            logger.warning("KV pool: loading asynchronously; this vLLM cannot redo a failed step.")
-            settings = settings.model_copy(update={"load_async": True})
+        groups = cache_groups(vllm_config, kv_cache_config)
+        refuse_unsupported(vllm_config, groups, settings)
+        settings = adapt(vllm_config, groups, settings, says_so=role is KVConnectorRole.SCHEDULER)
         self._settings = settings
         self.counters = Counters()
         if role is KVConnectorRole.WORKER:
-            self._runner = Runner(vllm_config, kv_cache_config, settings, self.counters)
+            self._runner = Runner(
+                vllm_config, groups, kv_cache_config.num_blocks, settings, self.counters
+            )
             return
         if transfer.kv_load_failure_policy != "recompute":
             # The scheduler reads this after it has built its connector.
             transfer.kv_load_failure_policy = "recompute"
             logger.info("KV pool: set kv_load_failure_policy=recompute, so no request fails.")
         warn_about_environment()
-        self._planner = Planner(vllm_config, settings, self.counters)
+        self._planner = Planner(vllm_config, groups, settings, self.counters)
 
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
         # vLLM asks before it loads the model, so a bad option is reported early.
         return _parse(extra_config).use_layerwise
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
+        """Heads can be stored apart only if each is one run of bytes."""
+        assert vllm_config.kv_transfer_config is not None
+        settings = _parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        return "LBHNC" if settings.store_tp_size else None
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -174,7 +182,8 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         self._runner.start_saves()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        return KVConnectorTransferResults(finished_recving=self._runner.take_finished_loads())
+        finished, failed = self._runner.take_finished_loads()
+        return KVConnectorTransferResults(finished_recving=finished, failed_recving=failed)
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._runner.take_invalid_blocks()

@@ -1,4 +1,4 @@
-"""What crosses between the scheduler and the worker."""
+"""What crosses between the scheduler and the workers."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,33 +8,42 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from vllm_kvpool.keys import ChunkedTokenDatabase
+from vllm_kvpool.compat import Place
+from vllm_kvpool.keys.adapters import Adapter
 
 
 @dataclass(frozen=True)
 class Span:
-    """Tokens [start, end) of a request, from a block boundary, and the chunks that overlap them."""
+    """Tokens [start, end) of a KV group, from a block boundary, and the chunks they overlap."""
 
-    request_id: str
+    group: int
     start: int
     end: int
     keys: list[str]
     block_ids: list[int]
-    """The request's block table, from token 0."""
-
-    def blocks(self, block_size: int, start: int | None = None) -> list[int]:
-        """The ids of its blocks, or of those from the token `start` on."""
-        first = (self.start if start is None else start) // block_size
-        return self.block_ids[first : -(-self.end // block_size)]
+    """The blocks that hold them, from the one at `start`."""
+    adapter: Adapter | None = None
 
 
-def count_tokens(spans: Iterable[Span]) -> int:
-    return sum(span.end - span.start for span in spans)
+@dataclass(frozen=True)
+class Load:
+    """All that a request needs to go from the token `start` to `end` without computing."""
+
+    id: int
+    request_id: str
+    start: int
+    end: int
+    spans: list[Span]
+    adapter: Adapter | None = None
+
+
+def count_tokens(ranges: Iterable[Span | Load]) -> int:
+    return sum(each.end - each.start for each in ranges)
 
 
 @dataclass(frozen=True)
 class SaveJob:
-    """Saves of one step. Their blocks stay pinned until the worker reports the id."""
+    """Saves of one step. Their blocks stay pinned until every worker has reported the id."""
 
     id: int
     spans: list[Span]
@@ -44,43 +53,56 @@ class SaveJob:
 
 @dataclass
 class StepPlan(KVConnectorMetadata):
-    loads: list[Span] = field(default_factory=list)
+    loads: list[Load] = field(default_factory=list)
     saves: list[SaveJob] = field(default_factory=list)
     used_prefixes: list[list[str]] = field(default_factory=list)
     """The keys of each prompt that this step completes, for the pool's order of eviction."""
-    identity: str | None = None
-    """The identity in those keys, which new weights may have outdated."""
+    adapters: set[Adapter] = field(default_factory=set)
+    """Those that this step's forward pass runs with."""
     tokens: int = 0
     has_prefill: bool = False
     wants_report: bool = False
     cache_was_empty: bool = False
     """Nothing has been loaded or computed since the prefix cache was reset."""
-    bad_steps_seen: int = 0
-    """How many of the worker's `bad_steps` the scheduler had repaired when it planned this one."""
+    premises: dict[Place, tuple[str | None, int]] = field(default_factory=dict)
+    """Each worker's `identity` and `bad_steps`, as far as the scheduler had heard."""
+
+
+@dataclass(frozen=True)
+class Storage:
+    """What a worker stores. Both tuples go by KV group."""
+
+    chunk_sizes: tuple[int, ...]
+    shards: tuple[tuple[str, ...], ...]
+    has_partial_blocks: bool
+    """Whether a prompt's last chunk may end inside a block."""
 
 
 @dataclass(frozen=True)
 class WorkerState:
-    database: ChunkedTokenDatabase | None
-    """How this engine names chunks, which only the worker can know. None: it shares nothing."""
+    identity: str | None
+    """None while it shares nothing."""
+    storage: Storage
     has_neighbours: bool = False
     """Whether other connectors load into the same cache."""
     bad_steps: int = 0
     """Steps so far whose forward pass ran on a failed synchronous load."""
     slow_load_rate: float | None = None
+    stale_adapters: frozenset[Adapter] = frozenset()
 
 
 @dataclass
 class WorkerReport(KVConnectorWorkerMetadata):
-    state: WorkerState
+    states: dict[Place, WorkerState]
     released_saves: list[int]
-    failed_requests: list[str]
+    ended_loads: list[tuple[int, int]]
+    """Each load's id, and the token up to which it arrived."""
 
     def aggregate(self, other: KVConnectorWorkerMetadata) -> "WorkerReport":
-        """Merge in a later report; vLLM does so when it polls between steps."""
+        """Merge in another worker's report, or a later one that vLLM has polled between steps."""
         assert isinstance(other, WorkerReport)
         return WorkerReport(
-            other.state,
+            self.states | other.states,
             self.released_saves + other.released_saves,
-            self.failed_requests + other.failed_requests,
+            self.ended_loads + other.ended_loads,
         )

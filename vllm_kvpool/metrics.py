@@ -11,7 +11,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 
 _MEANINGS = {
     "loaded_tokens": "Tokens that were loaded and passed their checksum.",
-    "load_microseconds": "Time spent loading.",
+    "loaded_bytes": "Bytes that were loaded and passed their checksum, by all workers.",
+    "load_microseconds": "Time spent loading, by all workers.",
     "failed_load_tokens": "Tokens that were promised, but recomputed.",
     "declined_load_tokens": "Tokens in the pool that were computed because it was slower.",
     "corrupt_chunks": "Chunks that failed their checksum.",
@@ -19,6 +20,7 @@ _MEANINGS = {
     "chunks_fetched": "Chunks read by batch get.",
     "batch_gets": "Batch gets.",
     "saved_tokens": "Tokens stored.",
+    "saved_bytes": "Bytes stored, by all workers.",
     "dropped_save_tokens": "Tokens not stored because the pool was full, slow or down.",
     "hand_offs": "Requests that came from a prefill engine.",
     "missed_hand_offs": "Of those, the ones whose KV was not all in the pool in time.",

@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Iterator
+from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
-from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_kvpool import compat
+from vllm_kvpool.compat.cache_groups import CacheGroup, Reach, is_plain
+from vllm_kvpool.config import ConnectorSettings
 from vllm_kvpool.errors import SetupError
+from vllm_kvpool.keys.identity import models, takes_media
 from vllm_kvpool.log import logger
 
 _IDENTIFIABLE_LOAD_FORMATS = frozenset(
@@ -16,9 +19,41 @@ _IDENTIFIABLE_LOAD_FORMATS = frozenset(
 )
 
 
-def refuse_unsupported(config: VllmConfig, cache: KVCacheConfig) -> None:
-    if reasons := [*_engine_reasons(config), *_model_reasons(config), *_cache_reasons(cache)]:
-        raise SetupError("KVPoolConnector does not support " + "; ".join(reasons))
+# Their scales are in the page or in the checkpoint.
+_SELF_CONTAINED_QUANTISATIONS = ("NONE", "FP8_", "INT8_", "INT4_")
+
+
+def refuse_unsupported(
+    config: VllmConfig, groups: list[CacheGroup], settings: ConnectorSettings
+) -> None:
+    reasons = [*_engine_reasons(config, settings), *_model_reasons(config)]
+    reasons += [reason for group in groups for reason in _cache_reasons(config, group)]
+    if not groups:
+        reasons.append("a model with no KV cache")
+    if reasons:
+        raise SetupError("KVPoolConnector does not support " + "; ".join(dict.fromkeys(reasons)))
+
+
+def adapt(
+    config: VllmConfig, groups: list[CacheGroup], settings: ConnectorSettings, says_so: bool
+) -> ConnectorSettings:
+    """Set aside the options that this engine cannot follow, and that change no answer."""
+    changes: dict[str, Any] = {}
+    recovers = is_plain(groups) and compat.recovers_from_sync_load_failure(config)
+    if not settings.load_async and not recovers:
+        changes["load_async"] = True
+        if says_so:
+            logger.warning("KV pool: loading asynchronously; here vLLM cannot redo a failed step.")
+    if settings.chunk_size and not is_plain(groups):
+        changes["chunk_size"] = None
+        if says_so:
+            logger.warning("KV pool: chunk_size is not used; this model's chunks are its blocks.")
+    return settings.model_copy(update=changes)
+
+
+def is_saver(config: VllmConfig, settings: ConnectorSettings) -> bool:
+    assert config.kv_transfer_config is not None
+    return bool(config.kv_transfer_config.is_kv_producer or settings.save_decode_cache)
 
 
 def has_neighbours(config: VllmConfig) -> bool:
@@ -40,18 +75,16 @@ def warn_about_environment() -> None:
         logger.warning("KV pool: MOONCAKE_CONFIG_PATH is not read; use master_server_address.")
 
 
-def _engine_reasons(config: VllmConfig) -> Iterator[str]:
+def _engine_reasons(config: VllmConfig, settings: ConnectorSettings) -> Iterator[str]:
     if current_platform.device_type not in ("cpu", "cuda") or current_platform.is_rocm():
         yield f"{current_platform.device_name} devices (only NVIDIA GPUs and CPUs)"
-    for kind in ("tensor", "pipeline", "data", "decode_context", "prefill_context"):
-        if (size := getattr(config.parallel_config, f"{kind}_parallel_size")) > 1:
-            yield f"{kind}_parallel_size={size} (a chunk has one shard)"
-    if config.speculative_config is not None:
-        yield "speculative decoding (keys do not cover the draft model)"
-    if config.lora_config is not None:
-        yield "LoRA (keys do not cover an adapter's weights)"
-    if config.cache_config.kv_sharing_fast_prefill:
-        yield "kv_sharing_fast_prefill (it leaves prompt KV unwritten)"
+    parallel = config.parallel_config
+    if parallel.prefill_context_parallel_size > 1:
+        yield "prefill context parallelism (its shards are not known)"
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        yield "the external launcher (each rank's scheduler would get its own answers)"
+    if parallel.nnodes_within_dp > 1 and settings.master_server_address is None:
+        yield "an engine on several hosts with a pool on each (set master_server_address)"
     algorithm = config.cache_config.prefix_caching_hash_algo
     if not algorithm.startswith("sha256") and "PYTHONHASHSEED" not in os.environ:
         yield f"{algorithm} block hashes without PYTHONHASHSEED (they differ in every process)"
@@ -59,26 +92,35 @@ def _engine_reasons(config: VllmConfig) -> Iterator[str]:
 
 def _model_reasons(config: VllmConfig) -> Iterator[str]:
     model = config.model_config
-    if model.runner_type != "generate" or model.is_diffusion:
-        yield "pooling and diffusion models"
-    if model.is_multimodal_model and model.supports_multimodal_inputs:
-        yield "multimodal input (keys do not cover its processing; try --language-model-only)"
-    if model.enable_prompt_embeds:
-        yield "prompt embeddings (vLLM cannot recompute them after a failed load)"
-    load_format = str(config.load_config.load_format)
-    if load_format not in _IDENTIFIABLE_LOAD_FORMATS:
-        yield f"load_format={load_format} (the weights' identity cannot be known)"
+    if model.is_diffusion:
+        yield "diffusion models (a prefix's KV depends on what follows it)"
+    if model.runner_type == "pooling" and not model.is_prefix_caching_supported:
+        yield "this kind of pooling (it needs every token computed)"
+    has_no_caches = not config.cache_config.enable_prefix_caching and takes_media(model)
+    if has_no_caches and model.get_multimodal_config().mm_processor_cache_gb == 0:
+        yield (
+            "multimodal input with both the prefix cache and the processor cache off (vLLM then "
+            "names an image by its request's number, not by its content)"
+        )
+    for _, load in models(config):
+        if str(load.load_format) not in _IDENTIFIABLE_LOAD_FORMATS:
+            yield f"load_format={load.load_format} (the weights' identity cannot be known)"
 
 
-def _cache_reasons(cache: KVCacheConfig) -> Iterator[str]:
-    groups = cache.kv_cache_groups
-    kinds = {kind for group in groups for kind in compat.cache_kinds(group)}
-    if len(groups) != 1 or kinds != {"FullAttention"}:
-        described = " + ".join(sorted(kinds)) or "absent"
-        yield f"this model's KV cache ({described} in {len(groups)} groups; only full attention)"
-        return
-    specs = compat.layer_specs(groups[0])
-    if any(spec.kv_quant_mode or spec.dtype.itemsize < 2 for spec in specs):
-        yield "a quantised KV cache (keys do not cover its scales)"
-    if any(getattr(spec, "non_causal", False) for spec in specs):
-        yield "non-causal attention (a prefix's KV depends on what follows it)"
+def _cache_reasons(config: VllmConfig, group: CacheGroup) -> Iterator[str]:
+    if group.reach is None:
+        yield f"this model's {group.kind} cache (it cannot be restored block by block)"
+    specs = group.specs.values()
+    offers_states = config.cache_config.enable_prefix_caching and all(
+        getattr(spec, "mamba_cache_mode", "align") == "align" for spec in specs
+    )
+    if group.reach is Reach.STATE and not offers_states:
+        yield "recurrent layers without --enable-prefix-caching in align mode (no state is kept)"
+    for spec in specs:
+        mode = getattr(spec, "kv_quant_mode", None)
+        if mode and not mode.name.startswith(_SELF_CONTAINED_QUANTISATIONS):
+            yield f"a KV cache quantised as {mode.name} (keys may not cover its scales)"
+        if getattr(spec, "non_causal", False):
+            yield "non-causal attention (a prefix's KV depends on what follows it)"
+        if type(spec).__name__ == "HiddenStateCacheSpec":
+            yield "the extraction of hidden states (it needs every token computed)"

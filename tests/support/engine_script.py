@@ -3,23 +3,69 @@
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
+import torch
 from vllm import LLM, SamplingParams
-from vllm.config import KVTransferConfig
+from vllm.config import KVTransferConfig, PoolerConfig
+from vllm.lora.request import LoRARequest
 
 
-def generate(llm, tokens, max_tokens):
-    sampling = SamplingParams(
-        temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=0, detokenize=False
-    )
-    (output,) = llm.generate({"prompt_token_ids": tokens}, sampling, use_tqdm=False)
-    (completion,) = output.outputs
-    steps = zip(completion.token_ids, completion.logprobs, strict=True)
+def _scheduler(llm):
+    return llm.llm_engine.engine_core.engine_core.scheduler
+
+
+def _prompt(tokens, image=None, embeddings=None, **fields):
+    if embeddings is not None:
+        generator = torch.Generator().manual_seed(embeddings)
+        return {"prompt_embeds": torch.randn(len(tokens), 256, generator=generator) / 10}
+    if image is not None:
+        from PIL import Image
+
+        fields["multi_modal_data"] = {"image": Image.new("RGB", (48, 48), image)}
+    return {"prompt_token_ids": tokens, **fields}
+
+
+def generate(llm, tokens, max_tokens, options=()):
+    options = dict(options)
+    sampling = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "detokenize": False}
+    sampling = SamplingParams(max_tokens=max_tokens, **sampling | options.pop("sampling", {}))
+    adapter = LoRARequest(**options.pop("lora")) if "lora" in options else None
+    prompt = _prompt(tokens, **options)
+    (output,) = llm.generate(prompt, sampling, lora_request=adapter, use_tqdm=False)
+    steps = [s for each in output.outputs for s in zip(each.token_ids, each.logprobs, strict=True)]
+    if output.prompt_logprobs:
+        steps += list(zip(tokens, output.prompt_logprobs, strict=True))[1:]
     return {
         "cached": output.num_cached_tokens,
-        "tokens": list(completion.token_ids),
+        "tokens": [token for token, _ in steps],
         "logprobs": [logprobs[token].logprob for token, logprobs in steps],
+        "kv_transfer_params": output.kv_transfer_params,
     }
+
+
+def generate_with_drafts(llm, *arguments):
+    scheduler, drafts = _scheduler(llm), []
+    schedule = scheduler.schedule
+
+    def watched_schedule(*arguments, **options):
+        step = schedule(*arguments, **options)
+        drafts.extend(map(list, step.scheduled_spec_decode_tokens.values()))
+        return step
+
+    with mock.patch.object(scheduler, "schedule", watched_schedule):
+        return generate(llm, *arguments) | {"drafts": drafts}
+
+
+def embed(llm, tokens, task):
+    (output,) = llm.encode(_prompt(tokens), pooling_task=task, use_tqdm=False)
+    return {"cached": output.num_cached_tokens, "values": output.outputs.data.flatten().tolist()}
+
+
+def save_adapter(llm, folder, seed):
+    from tests.support import checkpoints
+
+    checkpoints.save_adapter(Path(folder), seed)
 
 
 def forget_local_cache(llm):
@@ -28,12 +74,15 @@ def forget_local_cache(llm):
 
 
 def totals(llm):
-    from vllm.distributed.kv_transfer import get_kv_transfer_group
+    """Workers in other processes are left out."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 
-    connector = get_kv_transfer_group()
-    for mover in connector._runner._movers:
-        mover.await_pinning()
-    return dict(connector.counters.totals())
+    totals = _scheduler(llm).connector.counters.totals()
+    if has_kv_transfer_group():
+        for mover in get_kv_transfer_group()._runner._movers:
+            mover.await_pinning()
+        totals += get_kv_transfer_group().counters.totals()
+    return dict(totals)
 
 
 def corrupt_pool(llm):
@@ -80,9 +129,20 @@ def describe(llm):
     }
 
 
-if __name__ == "__main__":
-    job = json.loads(Path(sys.argv[1]).read_text())
+def block_size(llm):
+    return _scheduler(llm).block_size
+
+
+def main(job_file, results_file):
+    global engine  # As in a script, it lives until the process ends.
+    job = json.loads(Path(job_file).read_text())
     transfer = job["transfer"] and KVTransferConfig(**job["transfer"])
+    if pooler := job["arguments"].get("pooler_config"):
+        job["arguments"]["pooler_config"] = PoolerConfig(**pooler)
     engine = LLM(**job["arguments"], kv_transfer_config=transfer)
     results = [globals()[name](engine, *arguments) for name, *arguments in job["steps"]]
-    Path(sys.argv[2]).write_text(json.dumps(results))
+    Path(results_file).write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

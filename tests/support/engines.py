@@ -1,11 +1,15 @@
 """Real engines, each in a new process: on the GPU if there is one, and otherwise on the CPU."""
 
+import importlib
 import json
+import multiprocessing
 import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
+
+import pytest
 
 from tests.support.checkpoints import HAS_GPU
 
@@ -24,6 +28,11 @@ if HAS_GPU:
 else:
     _ARGUMENTS |= {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 128 << 20}
     _ENVIRONMENT = {"TORCH_COMPILE_DISABLE": "1"}
+# Importing vLLM takes longer than starting a small engine.
+_PROCESSES = multiprocessing.get_context("spawn" if HAS_GPU else "forkserver")
+_PROCESSES.set_forkserver_preload(
+    ["tests.support.engine_script", "vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker"]
+)
 
 
 def transfer_config(role="kv_both", **options):
@@ -34,6 +43,21 @@ def transfer_config(role="kv_both", **options):
     }
 
 
+def assert_same(result, expected, tolerance=1e-5):
+    assert result["tokens"] == expected["tokens"]
+    assert result["logprobs"] == pytest.approx(expected["logprobs"], abs=tolerance)
+
+
+def _run_script(environment, log, *arguments):
+    os.environ.update(environment)
+    with open(log, "w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    if environment["VLLM_ENABLE_V1_MULTIPROCESSING"] == "1":
+        os.execv(sys.executable, [sys.executable, "-m", "tests.support.engine_script", *arguments])
+    importlib.import_module("tests.support.engine_script").main(*arguments)
+
+
 def run_engine(model, transfer, steps, pool_dir=None, in_process=True, **arguments):
     """Follow `steps`, which name functions of engine_script.py, and return their results."""
     environment = os.environ | _ENVIRONMENT
@@ -42,17 +66,13 @@ def run_engine(model, transfer, steps, pool_dir=None, in_process=True, **argumen
         environment["KVPOOL_DIR"] = str(pool_dir)
     arguments = {"model": str(model)} | _ARGUMENTS | arguments
     with tempfile.TemporaryDirectory() as folder:
-        job, results = Path(folder, "job.json"), Path(folder, "results.json")
+        job, results, log = (Path(folder, name) for name in ("job.json", "results.json", "log"))
         job.write_text(json.dumps({"arguments": arguments, "transfer": transfer, "steps": steps}))
-        process = subprocess.run(
-            [sys.executable, "-m", "tests.support.engine_script", job, results],
-            env=environment,
-            cwd=Path(__file__).parents[2],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        print(process.stdout)
-        if process.returncode:
-            raise RuntimeError(process.stdout[-6000:])
+        process = _PROCESSES.Process(target=_run_script, args=(environment, log, job, results))
+        with mock.patch.dict(os.environ, _ENVIRONMENT):  # The first start does the imports.
+            process.start()
+        process.join()
+        print(output := log.read_text())
+        if process.exitcode:
+            raise RuntimeError(output[-6000:])
         return json.loads(results.read_text())

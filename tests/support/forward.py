@@ -1,7 +1,7 @@
 """The rig's stand-in forward pass.
 
 It writes KV that is a function of the weights, the salt and the whole prefix, and checks all the
-KV that it reads. Wrong KV spoils the new KV and the token, as it would in a model.
+KV that it reads. Wrong KV on any worker spoils the new KV on all, and the token, as in a model.
 """
 
 import itertools
@@ -9,43 +9,68 @@ import zlib
 
 import torch
 
+from tests.support.caches import BLOCK, LOCAL_CHUNK, WINDOW
 from tests.support.checkpoints import DEVICE
 
 SAMPLED_TOKEN = 7
 _PRIME = 32749
 
 
+class Layer:
+    """One layer on one worker. Values depend on the head, not on which rank has it."""
+
+    def __init__(self, view, index, group, shape, place):
+        self.words, self.group, self._kind = view.view(torch.int16), group, shape.layers[index]
+        _, heads, self._slots, width = self.words.shape
+        self._pattern = torch.arange(heads * width).view(heads, width) + 999 * index
+        self._pattern += shape.first_head(place) * width
+        self._splits = BLOCK // (shape.kernel_block or BLOCK)
+        self._ranks = shape.context_ranks
+        self._rank = place.tensor_rank % self._ranks
+
+    def reads_and_writes(self, states, table, start):
+        """For each, the blocks, the slots and the values."""
+        end = len(states)
+        if self._kind == "state":
+            positions = torch.tensor([start - 1, end - 1][start == 0 :])
+            blocks, slots = positions // BLOCK, 0 * positions
+        else:
+            reach = {"full": start, "chunked": start % LOCAL_CHUNK}.get(self._kind, WINDOW - 1)
+            positions = torch.arange(max(0, start - reach), end)
+            positions = positions[positions % self._ranks == self._rank]
+            blocks = positions // (self._slots * self._ranks)
+            slots = positions // self._ranks % self._slots
+        values = (states[positions, None, None] + self._pattern).short()
+        blocks = table[blocks // self._splits] * self._splits + blocks % self._splits
+        found = [each.to(DEVICE) for each in (blocks, slots, values)]
+        old = int((positions < start).sum())
+        return [each[:old] for each in found], [each[old:] for each in found]
+
+
 class Forward:
-    def __init__(self, kv, weights):
+    def __init__(self, layers, weights):
         self.weights = weights
-        self._layers = [view.view(torch.int16) for view in kv.values()]
-        _, heads, self._block_size, width = self._layers[0].shape
-        within_token = torch.arange(heads * width).view(heads, width)
-        self._patterns = torch.stack([within_token + 999 * i for i in range(len(kv))])[:, None]
+        self._layers = layers
         self._writes = []
         self._withheld = []
 
-    def __call__(self, request, table, count):
+    def __call__(self, request, tables, count):
         end = request.num_computed_tokens
-        start = end - count
-        tokens = [*request.all_token_ids, *[SAMPLED_TOKEN] * 2][:end]
+        tokens = [*request.all_token_ids, *[SAMPLED_TOKEN] * 4][:end]
         seed = zlib.crc32(repr((self.weights, request.cache_salt)).encode())
         states = itertools.accumulate(tokens, lambda s, t: (s * 31 + t) % _PRIME, initial=seed)
-        states = torch.tensor(list(states)[1:])[:, None, None]
-        expected = (states + self._patterns).short().to(DEVICE)
-        positions = torch.arange(end, device=DEVICE)
-        blocks = torch.tensor(table, device=DEVICE)[positions // self._block_size]
-        slots = positions % self._block_size
-        read, written = (blocks[:start], slots[:start]), (blocks[start:], slots[start:])
-        found = torch.stack([words[read[0], :, read[1]] for words in self._layers])
-        is_wrong = not torch.equal(found, expected[:, :start])
-        self._writes.append((*written, expected[:, start:] + is_wrong))
-        self._write(*self._writes[-1])
+        states, tables = torch.tensor(list(states)[1:]), [torch.tensor(each) for each in tables]
+        is_wrong, writes = False, []
+        for layer in self._layers:
+            (blocks, slots, values), write = layer.reads_and_writes(
+                states, tables[layer.group], end - count
+            )
+            is_wrong |= not torch.equal(layer.words[blocks, :, slots], values)
+            writes.append((layer.words, *write))
+        for words, blocks, slots, values in writes:
+            self._writes.append((words, blocks, slots, values + is_wrong))
+            _write(*self._writes[-1])
         return [SAMPLED_TOKEN + is_wrong] if end >= request.num_tokens else []
-
-    def _write(self, blocks, slots, values):
-        for words, layer_values in zip(self._layers, values, strict=True):
-            words[blocks, :, slots] = layer_values
 
     def begin_step(self):
         self.catch_up()
@@ -54,10 +79,14 @@ class Forward:
     def withhold(self):
         """Take back this step's writes until `catch_up`, as if they were queued on a GPU."""
         self._withheld = self._writes
-        for blocks, slots, values in self._writes:
-            self._write(blocks, slots, torch.zeros_like(values))
+        for words, blocks, slots, _ in self._writes:
+            _write(words, blocks, slots, 0)
 
     def catch_up(self):
         writes, self._withheld = self._withheld, []
         for write in writes:
-            self._write(*write)
+            _write(*write)
+
+
+def _write(words, blocks, slots, values):
+    words[blocks, :, slots] = values

@@ -7,6 +7,7 @@ import copy
 import functools
 import itertools
 import json
+import pickle
 import time
 import zlib
 from collections import Counter, deque
@@ -19,9 +20,8 @@ from vllm import EngineArgs, SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory, KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.utils.hashing import sha256
-from vllm.v1 import kv_cache_interface
-from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
@@ -29,41 +29,13 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from tests.support import pools
+from tests.support.caches import BLOCK, Shape, plan_cache
 from tests.support.checkpoints import DEVICE
-from tests.support.forward import SAMPLED_TOKEN, Forward
+from tests.support.forward import SAMPLED_TOKEN, Forward, Layer
 from vllm_kvpool.compat.weight_calls import Effect
+from vllm_kvpool.scheduler.catalog import Names
 
-BLOCK = 32
 CHUNK = 64
-LAYERS, HEAD_SIZE = 3, 32
-IS_OLD_VLLM = hasattr(kv_cache_interface, "FullAttentionSpec")
-
-
-def plan_cache(config, layout, blocks, heads):
-    """The scheduler's and the worker's description of the cache, as the engine would plan them."""
-    names = [f"model.layers.{index}.attn" for index in range(LAYERS)]
-    shape = {"num_kv_heads": heads, "head_size": HEAD_SIZE, "dtype": config.model_config.dtype}
-    spec_class = "FullAttentionSpec" if IS_OLD_VLLM else "AttentionSpec"
-    spec = getattr(kv_cache_interface, spec_class)(block_size=BLOCK, **shape)
-    memory = [blocks * LAYERS * spec.page_size_bytes]
-    if IS_OLD_VLLM:
-        layout = resolve_kv_cache_layout(config, [[layout]], [spec])
-        (worker,) = kv_cache_utils.get_kv_cache_configs(
-            config, [dict.fromkeys(names, spec)], memory
-        )
-        scheduler = kv_cache_utils.generate_scheduler_kv_cache_config([worker])
-    else:
-        from vllm.v1.core import kv_cache_planning as planning
-        from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-
-        layers = dict.fromkeys(names, FullAttentionManager.layer_config(spec))
-        layout = resolve_kv_cache_layout(config, [[layout]], layers.values())
-        groups = planning.get_global_kv_cache_groups(config, [layers])
-        scheduler, (worker,) = planning.plan_kv_cache(config, [layers], memory, groups)
-    for cache in (scheduler, worker):
-        cache.hash_block_size = cache.cache_hit_alignment_tokens = BLOCK
-    config.cache_config.num_gpu_blocks = scheduler.num_blocks
-    return scheduler, worker, layout
 
 
 @dataclass
@@ -120,7 +92,7 @@ class Rig:
         role="kv_both",
         layout="LBHNC",
         blocks=256,
-        heads=2,
+        shape=None,
         engine=(),
         neighbour=None,
         is_first=True,
@@ -146,25 +118,36 @@ class Rig:
             "enforce_eager": True,
         } | dict(engine)
         self.config = engine_config(model, arguments, transfer)
-        scheduler_cache, self.cache, layout = plan_cache(self.config, layout, blocks, heads)
-        self.worker = KVConnectorFactory.create_connector(
-            self.config, KVConnectorRole.WORKER, self.cache
-        )
-        self.kv = allocate_kv_cache(self.cache, DEVICE, layout)
-        with mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.worker):
-            self.worker.register_kv_caches(self.kv)
+        shape = shape or Shape()
+        shape.apply(self.config)
+        scheduler_cache, caches, layout = plan_cache(self.config, shape, layout, blocks)
+        self.workers, self.kvs, layers = [], [], []
+        for place, cache in zip(shape.places, caches, strict=True):
+            self._start_worker(place, cache, layout, shape.kernel_block)
+            groups = enumerate(cache.kv_cache_groups)
+            group_of = {name: index for index, group in groups for name in group.layer_names}
+            for name, index in shape.layers_of(place).items():
+                layers.append(Layer(self.kvs[-1][name], index, group_of[name], shape, place))
+        self.worker, self.kv, self.cache = self.workers[0], self.kvs[0], caches[0]
         kv_cache_utils.init_none_hash(sha256)
+        self._hash_size = scheduler_cache.hash_block_size
         self.scheduler = self.config.scheduler_config.get_scheduler_cls()(
-            self.config, scheduler_cache, StructuredOutputManager(self.config), BLOCK, BLOCK
+            self.config,
+            scheduler_cache,
+            StructuredOutputManager(self.config),
+            scheduler_cache.cache_hit_alignment_tokens,
+            self._hash_size,
         )
         self.connector = self.scheduler.connector
-        self._halves = [getattr(c, "_connectors", [c]) for c in (self.worker, self.connector)]
+        self._aggregator = KVOutputAggregator(len(self.workers))
+        self._halves = [getattr(c, "_connectors", [c]) for c in (*self.workers, self.connector)]
         self._ours = 0 if is_first else -1
-        self.runners = [each._runner for each in self._halves[0]]
-        self.runner = self.runners[self._ours]
-        self.planner = self._halves[1][self._ours]._planner
-        self.object_bytes = self.runner._format.object_bytes
-        self.forward = Forward(self.kv, checkpoint_name(model))
+        self.runners = [each._runner for half in self._halves[:-1] for each in half]
+        self.runner = self._halves[0][self._ours]._runner
+        self.planner = self._halves[-1][self._ours]._planner
+        self.format = self.runner._holdings.shards[0].format
+        self.object_bytes = self.format.object_bytes
+        self.forward = Forward(layers, checkpoint_name(model))
         self.outcomes = {}
         self.plans = []
         self.before_forward = self.after_forward = self.before_delivery = lambda: None
@@ -175,6 +158,21 @@ class Rig:
         for runner in self.runners:
             for mover in runner._movers:
                 mover.await_pinning()
+
+    def _start_worker(self, place, cache, layout, kernel_block):
+        worker = KVConnectorFactory.create_connector(self.config, KVConnectorRole.WORKER, cache)
+        self.workers.append(worker)
+        kernel_blocks = kernel_block and [kernel_block] * len(cache.kv_cache_groups)
+        self.kvs.append(allocate_kv_cache(cache, DEVICE, layout, kernel_blocks))
+        with (
+            mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", worker),
+            mock.patch("vllm_kvpool.compat.own_place", lambda: place),
+        ):
+            worker.register_kv_caches(self.kvs[-1])
+
+    @property
+    def catalog(self):
+        return self.planner._workers.catalog
 
     @property
     def totals(self):
@@ -189,12 +187,14 @@ class Rig:
             None,
             cache_salt=cache_salt,
             priority=priority,
-            block_hasher=kv_cache_utils.get_request_block_hasher(BLOCK, sha256),
+            block_hasher=kv_cache_utils.get_request_block_hasher(self._hash_size, sha256),
         )
 
-    def keys(self, tokens, cache_salt=None):
-        hashes = self.request(tokens, cache_salt=cache_salt).block_hashes
-        return [chunk.key for chunk in self.runner._database.process_tokens(0, len(tokens), hashes)]
+    def keys(self, tokens, cache_salt=None, group=0):
+        """Of every whole chunk and every shard, stored or not."""
+        names = Names(self.request(tokens, cache_salt=cache_salt).block_hashes, None, None)
+        group = self.catalog.groups[group]
+        return group.object_keys(names.chunks(group, 0, len(tokens)))
 
     def add(self, tokens, **options):
         request = self.request(tokens, **options)
@@ -212,9 +212,9 @@ class Rig:
         if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
             return "loading"
         if request.status == RequestStatus.RUNNING:
-            (table,) = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
+            table = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)[0]
             return "running" if self.planner._pins._pins.keys().isdisjoint(table) else "saving"
-        if progress and progress.lookup and not progress.lookup.stored_until.done():
+        if progress and progress.lookup and not progress.lookup.found.done():
             return "looking up"
         return "preempted" if request.status == RequestStatus.PREEMPTED else "queued"
 
@@ -237,7 +237,8 @@ class Rig:
                 assert len(outcome.tokens) == outcome.request.max_tokens, "a request was lost"
         assert self.held_blocks == 0, "blocks have leaked"
         assert not any(self._unreported_loads.values())
-        assert not (self.runner._loads or self.runner._saves or self.planner._async_loads._holders)
+        assert not any(runner._loads or runner._saves for runner in self.runners)
+        assert not (self.planner._async_loads._holders or self.planner._loads._pending)
         assert self.planner._requests.keys().isdisjoint(self.outcomes)
 
     @property
@@ -247,12 +248,12 @@ class Rig:
 
     def forget_local_cache(self):
         assert self.scheduler.reset_prefix_cache()
-        for view in self.kv.values():
+        for view in (view for kv in self.kvs for view in kv.values()):
             view.zero_()
 
-    def stored(self, tokens):
+    def stored(self, tokens, group=0):
         with pools.connect() as session:
-            return session.exists(self.keys(tokens))
+            return session.exists(self.keys(tokens, group=group))
 
     def before_next_load(self, action):
         """Act between a lookup and its load."""
@@ -274,21 +275,38 @@ class Rig:
     def step(self):
         """Schedule and run one step. With async scheduling, its output arrives a step later."""
         step = self.scheduler.schedule()
-        metadata, worker = step.kv_connector_metadata, self.worker
+        metadata = step.kv_connector_metadata
         plans = getattr(metadata, "metadata", [metadata])
         self.plans.append((list(plans[self._ours].loads), plans[self._ours].saves))
-        for runner, plan in zip(self.runners, plans, strict=True):
-            if runner._settings.load_async:
-                self._unreported_loads.update(span.request_id for span in plan.loads)
-        worker.handle_preemptions(metadata)
-        worker.bind_connector_metadata(metadata)
-        if step.has_sync_kv_loads:
-            worker.start_load_kv(None)
+        for half, plan in zip(self._halves[0], plans, strict=True):
+            if half._settings.load_async:
+                self._unreported_loads.update(
+                    [x.request_id for x in plan.loads] * len(self.workers)
+                )
+        for worker in self.workers:
+            worker.handle_preemptions(metadata)
+            worker.bind_connector_metadata(pickle.loads(pickle.dumps(metadata)))
+            if step.has_sync_kv_loads:
+                worker.start_load_kv(None)
         ids = list(step.num_scheduled_tokens)
         self.forward.begin_step()
         self.before_forward()
         sampled = [self._forward(each, step.num_scheduled_tokens[each]) for each in ids]
         self.after_forward()
+        output = {"req_ids": ids, "sampled_token_ids": sampled}
+        if "req_id_to_index" in {each.name for each in fields(ModelRunnerOutput)}:
+            output["req_id_to_index"] = {each: index for index, each in enumerate(ids)}
+        outputs = [
+            ModelRunnerOutput(**output, kv_connector_output=self._end_step(worker, step))
+            for worker in self.workers
+        ]
+        self._in_flight.append((step, self._aggregator.aggregate(outputs)))
+        self.before_delivery()
+        while len(self._in_flight) >= (self.config.max_concurrent_batches if ids else 1):
+            self._deliver()
+        return bool(ids)
+
+    def _end_step(self, worker, step):
         if not step.has_sync_kv_loads:
             worker.start_load_kv(None)
         worker.wait_for_save()
@@ -296,18 +314,12 @@ class Rig:
         self._unreported_loads.subtract(results.finished_recving)
         report = KVConnectorOutput(
             finished_recving=results.finished_recving,
+            failed_recving=results.failed_recving,
             invalid_block_ids=worker.get_block_ids_with_load_errors(),
             kv_connector_worker_meta=worker.build_connector_worker_meta(),
         )
         worker.clear_connector_metadata()
-        output = {"req_ids": ids, "sampled_token_ids": sampled, "kv_connector_output": report}
-        if "req_id_to_index" in {each.name for each in fields(ModelRunnerOutput)}:
-            output["req_id_to_index"] = {each: index for index, each in enumerate(ids)}
-        self._in_flight.append((step, ModelRunnerOutput(**output)))
-        self.before_delivery()
-        while len(self._in_flight) >= (self.config.max_concurrent_batches if ids else 1):
-            self._deliver()
-        return bool(ids)
+        return report
 
     def deliver_all(self):
         while self._in_flight:
@@ -324,9 +336,9 @@ class Rig:
 
     def _forward(self, request_id, count):
         self.outcomes[request_id].computed += count
-        (table,) = self.scheduler.kv_cache_manager.get_block_ids(request_id)
-        return self.forward(self.scheduler.requests[request_id], table, count)
+        tables = self.scheduler.kv_cache_manager.get_block_ids(request_id)
+        return self.forward(self.scheduler.requests[request_id], tables, count)
 
     def close(self):
-        self.worker.shutdown()
-        self.connector.shutdown()
+        for half in (*self.workers, self.connector):
+            half.shutdown()

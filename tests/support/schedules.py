@@ -22,15 +22,32 @@ import psutil
 from vllm.v1.request import RequestStatus
 
 from tests.support import pools
+from tests.support.caches import BLOCK, IS_OLD_VLLM, Shape
 from tests.support.checkpoints import prompt, save_llama
 from tests.support.forward import SAMPLED_TOKEN
-from tests.support.rig import BLOCK, IS_OLD_VLLM, Rig
+from tests.support.rig import Rig
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool.client import Session
 
 MAX_STEPS_TO_FINISH = 10_000
 PARAMETERS = [None, "text", {"cache_salt": "a"}, *[{"do_remote_decode": True}] * 2]
 PARAMETERS += [{"do_remote_prefill": True}] * 2
+
+# Engines of one family share the pool, with whichever options they are listed with.
+PLAIN = [(Shape(("full",) * 2, heads=1), {})]
+FAMILIES = [
+    *[PLAIN] * 6,
+    [(Shape(("full", "window"), heads=1), {})],
+    [(Shape(("window",), heads=1), {})],
+    [(Shape(("thin window", "full"), heads=1), {})],
+    [(Shape(("chunked", "full"), heads=1), {})],
+    [(Shape(("state", "full"), heads=1), {})],
+    [(Shape(("full",), tensor_ranks=ranks), {"store_tp_size": 2}) for ranks in (1, 2)],
+    [(Shape(("full",), heads=1, tensor_ranks=2), {})],
+    [(Shape(("full",), heads=1, tensor_ranks=2, context_ranks=2), {"chunk_size": 2 * BLOCK})],
+    [(Shape(("full",) * 2, heads=1, stages=2), {})],
+    [(Shape(("state", "full") * 2, tensor_ranks=2, stages=2), {})],
+]
 
 
 class InjectedBug(Exception):
@@ -147,22 +164,28 @@ class Schedule:
         choose, namespace = self.random.choice, uuid.uuid4().hex
         shared = {"cache_prefix": namespace, "chunk_size": choose([BLOCK, 2 * BLOCK])}
         models = choose([[0], [0], [0, 0], [0, 0], [0, 1]])
+        family = choose(FAMILIES)
         for index, model in enumerate(models):
+            shape, options = choose(family)
+            groups = len(set(shape.layers))
             engine = {
                 "max_model_len": 320,
                 "max_num_batched_tokens": choose([48, 150, 512]),
                 "max_num_seqs": choose([2, 16, 16]),
                 "scheduling_policy": choose(["fcfs", "priority"]),
-                "enable_prefix_caching": choose([True, True, True, False]),
+                "enable_prefix_caching": choose([True, True, True, False])
+                or "state" in shape.layers,
             }
             # Drawn on both versions, so that a seed means the same on each.
             engine["async_scheduling"] = choose([True, True, False]) and not IS_OLD_VLLM
-            neighbour = shared | {"cache_prefix": f"{namespace}/2", "load_async": choose([0, 1])}
+            neighbour = (
+                shared | options | {"cache_prefix": f"{namespace}/2", "load_async": choose([0, 1])}
+            )
             rig = Rig(
                 self._models[model],
                 role=choose(["kv_both", "kv_consumer", "kv_producer"]) if index else "kv_both",
-                blocks=choose([12, 14, 20, 64]),
-                heads=1,
+                blocks=choose([13, 15, 20, 64]) * groups,
+                shape=shape,
                 engine=engine,
                 neighbour=choose([None] * 6 + [neighbour]),
                 is_first=choose([True, False]),
@@ -170,7 +193,7 @@ class Schedule:
                 read_in_place=choose([True, False]),
                 save_decode_cache=choose([True, False, False]),
                 discard_partial_chunks=choose([True, True, False]),
-                **shared,
+                **shared | options,
             )
             stack.callback(rig.close)
             self._delay_the_device(rig)
@@ -252,15 +275,16 @@ class Schedule:
         self.seen["new weights" if new_weights else "resets"] += 1
 
     def _damage(self, rig):
-        if not self._prompts or rig.runner._database is None:
+        if not self._prompts or rig.catalog is None:
             return
-        keys = rig.keys(*self.random.choice(self._prompts))
+        shard = self.random.choice(rig.runner._holdings.shards)
+        keys = rig.keys(*self.random.choice(self._prompts), group=shard.group)
         for key in self.random.sample(keys, min(2, len(keys))):
-            at, removes = self.random.randrange(4096), self.random.random() < 0.5
+            at, removes = self.random.randrange(1024), self.random.random() < 0.5
             if removes:
                 self._session.remove([key])
             else:
-                pools.flip(self._session, key, rig.object_bytes, at)
+                pools.flip(self._session, key, shard.format.object_bytes, at)
 
     def _arm_fault(self, rig):
         operation = self.random.choice(["exists", "locate", "get", "put", "remove", "refresh"])
@@ -284,7 +308,7 @@ class Schedule:
         for lane in self._lanes:
             lane.drain()
             lane.upkeep()
-        assert not any(getattr(mover, "_refused", None) for mover in rig.runner._movers)
+        assert not any(getattr(mover, "_refused", None) for r in rig.runners for mover in r._movers)
         rig.forget_local_cache()
         for tokens, salt in self._prompts:
             rig.add(tokens, cache_salt=salt, params={"do_remote_decode": True})

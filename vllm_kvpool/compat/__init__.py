@@ -3,9 +3,10 @@
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from vllm.config import KVTransferConfig, VllmConfig
+from vllm import distributed
+from vllm.config import KVTransferConfig, LoadConfig, ModelConfig, VllmConfig
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.utils.hashing import sha256_cbor
 from vllm.v1.core import kv_cache_utils
@@ -13,26 +14,42 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
 # 0.36 describes a group by its manager and 0.32 by its spec. The scheduler changed with it.
-_HAS_GROUP_MANAGERS = hasattr(KVCacheConfig, "stage_groups")
+HAS_GROUP_MANAGERS = hasattr(KVCacheConfig, "stage_groups")
 
 
-def layer_specs(group: Any) -> list[Any]:
-    if _HAS_GROUP_MANAGERS:
-        return list(group.kv_cache_specs.values())
-    uniform = getattr(group.kv_cache_spec, "kv_cache_specs", None)
-    return list(uniform.values()) if uniform else [group.kv_cache_spec]
+class Place(NamedTuple):
+    """Where a worker stands in its engine."""
+
+    stage: int
+    tensor_rank: int
 
 
-def block_size(group: Any) -> int:
-    return int(layer_specs(group)[0].block_size)
+def own_place() -> Place:
+    return Place(distributed.get_pp_group().rank_in_group, distributed.get_tp_group().rank_in_group)
 
 
-def cache_kinds(group: Any) -> set[str]:
-    """Such as FullAttention, SlidingWindow, Mamba or MLAAttention."""
-    kinds = {type(spec).__name__.removesuffix("Spec") for spec in layer_specs(group)}
-    if _HAS_GROUP_MANAGERS:
-        return kinds - {"Attention"} | {group.manager_cls.__name__.removesuffix("Manager")}
-    return kinds
+class Lookahead(NamedTuple):
+    """A drafter's KV for a token depends on the tokens after it, so a key must cover those."""
+
+    tokens: int
+    hashes: int
+    """0.32's hashes leave them out, so there a block goes by the hash of the next one."""
+
+
+def lookahead(config: Any, hash_size: int) -> Lookahead:
+    if HAS_GROUP_MANAGERS:
+        return Lookahead(config.num_hash_lookahead_tokens, 0)
+    drafter = config.speculative_config
+    return (
+        Lookahead(hash_size, 1) if drafter and drafter.use_eagle_block_drop() else Lookahead(0, 0)
+    )
+
+
+def fewest_computed_tokens(manager: Any) -> int:
+    """The last token gives the logits, and 0.36's batch-invariant scans need one more."""
+    groups = manager.coordinator.single_type_managers if HAS_GROUP_MANAGERS else ()
+    alignments = [getattr(g.manager_config.params, "prefill_chunk_alignment", 1) for g in groups]
+    return 2 if max(alignments, default=1) > 1 else 1
 
 
 def may_read_pool(request: Any) -> bool:
@@ -42,10 +59,10 @@ def may_read_pool(request: Any) -> bool:
     return not request.skip_reading_prefix_cache
 
 
-def hash_of_prefix(request: Request, end: int, block_size: int) -> bytes:
+def hash_of_prefix(request: Request, hashes: list[Any], end: int, block_size: int) -> bytes:
     """As vLLM would hash the block that holds the tokens before `end`, if it ended there."""
     blocks, start = end // block_size, end - end % block_size
-    parent = request.block_hashes[blocks - 1] if blocks else None
+    parent = hashes[blocks - 1] if blocks else None
     extra_keys, _ = kv_cache_utils.generate_block_hash_extra_keys(request, start, end, 0)
     tokens = [int(token) for token in request.all_token_ids[start:end]]
     return bytes(kv_cache_utils.hash_block_tokens(sha256_cbor, parent, tokens, extra_keys))
@@ -57,10 +74,13 @@ def digest_of_names(namespace: str) -> str:
 
 
 def recovers_from_sync_load_failure(config: VllmConfig) -> bool:
-    """0.32 only rewinds a counter, which a step in flight and its new model runner ignore."""
-    if _HAS_GROUP_MANAGERS:
+    """0.32 only rewinds a counter, which drafts, steps in flight and its new runner ignore."""
+    if config.model_config.enable_prompt_embeds:
+        return False  # The worker has chosen to free them before we can ask for recomputes.
+    if HAS_GROUP_MANAGERS:
         return True
-    return not (config.scheduler_config.async_scheduling or config.use_v2_model_runner)
+    has_steps_in_flight = config.max_concurrent_batches > 1
+    return not (has_steps_in_flight or config.use_v2_model_runner or config.speculative_config)
 
 
 def configured_at_ns(config: VllmConfig) -> int:
@@ -68,12 +88,11 @@ def configured_at_ns(config: VllmConfig) -> int:
     return int(config.instance_id.split("_")[0])  # Ray adds the data-parallel rank.
 
 
-def checkpoint_files(config: VllmConfig) -> list[Path]:
+def checkpoint_files(model: ModelConfig, load: LoadConfig) -> list[Path]:
     """The files that vLLM's default loader reads, chosen by that loader."""
     from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-    model = config.model_config
-    loader = DefaultModelLoader(config.load_config)
+    loader = DefaultModelLoader(load)
     files = loader._prepare_weights(model.model, None, model.revision, True, None)[1]
     return sorted(map(Path, files))
 

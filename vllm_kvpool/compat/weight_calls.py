@@ -36,11 +36,14 @@ _EFFECTS: dict[str, Callable[..., Effect]] = {
         else Effect.ALTERS_WEIGHTS
     ),
     **dict.fromkeys(("start_weight_update", "update_weights", "finish_weight_update"), _alters),
-    **dict.fromkeys(("apply_model", "load_model", "update_config"), _alters),
+    **dict.fromkeys(("start_draft_weight_update", "apply_model", "load_model"), _alters),
+    "update_config": _alters,
 }
 
 Watcher = Callable[[str, Effect], AbstractContextManager[None]]
+AdapterWatcher = Callable[[Any], AbstractContextManager[None]]
 _watchers: list[weakref.WeakMethod[Watcher]] = []
+_adapter_watchers: list[weakref.WeakMethod[AdapterWatcher]] = []
 _listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
 _calls_under_way: list[str] = []
 
@@ -83,6 +86,25 @@ def watch_engine(listener: Callable[[], None]) -> None:
 
         core_module.EngineCore.collective_rpc = collective_rpc
     _listeners.append(weakref.WeakMethod(listener))
+
+
+def watch_adapters(watcher: AdapterWatcher) -> None:
+    """In a worker: enter a bound method's context around each reading of a LoRA adapter."""
+    from vllm.lora.worker_manager import WorkerLoRAManager
+
+    if not _adapter_watchers:
+        manager_class: Any = WorkerLoRAManager
+        load = manager_class._load_adapter
+
+        def watched_load(manager: Any, lora_request: Any) -> Any:
+            with ExitStack() as stack:
+                for reference in _adapter_watchers:
+                    if (each := reference()) is not None:
+                        stack.enter_context(each(lora_request))
+                return load(manager, lora_request)
+
+        manager_class._load_adapter = watched_load
+    _adapter_watchers.append(weakref.WeakMethod(watcher))
 
 
 def _effects(parallel_config: Any) -> dict[str, Callable[..., Effect]]:

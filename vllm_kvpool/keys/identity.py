@@ -10,8 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import transformers
 import vllm
-from vllm.config import VllmConfig
+from vllm import envs
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
 
 from vllm_kvpool import compat
 from vllm_kvpool.compat.weight_calls import Effect
@@ -22,6 +24,10 @@ from vllm_kvpool.log import logger
 _INCIDENTAL_FIELDS = frozenset({"_name_or_path", "_commit_hash", "transformers_version"})
 # Other kinds of RoPE, such as LongRoPE, choose their frequencies by max_model_len.
 _LENGTH_FREE_ROPE = frozenset({"default", "linear", "llama3", "yarn"})
+_PROCESSING_OPTIONS = (
+    *("mm_processor_kwargs", "media_io_kwargs", "mm_device_do_normalize", "mm_encoder_attn_dtype"),
+    *("mm_encoder_fp8_scale_path", "video_pruning_rate", "video_pruning_method"),
+)
 
 
 class EngineIdentity:
@@ -34,10 +40,18 @@ class EngineIdentity:
         self._config = config
         self._digests = digests
         self._facts = {**_describe_computation(config), **storage}
-        self._checkpoint = _describe_weights(config, digests, compat.configured_at_ns(config))
+        self._checkpoint = self._describe_checkpoints(compat.configured_at_ns(config))
         self._reloads: list[object] = []
         self._unknown = None if self._checkpoint else uuid.uuid4()
-        self._reload_restores = config.load_config.load_format != "dummy"
+        # A reload leaves a drafter as it is, which after a deep sleep is garbage.
+        is_dummy = config.load_config.load_format == "dummy"
+        self._reload_restores = not is_dummy and len(models(config)) == 1
+
+    def _describe_checkpoints(self, read_after_ns: int) -> list[object] | None:
+        described = [
+            _describe_weights(*each, self._digests, read_after_ns) for each in models(self._config)
+        ]
+        return described if all(described) else None
 
     @property
     def is_private(self) -> bool:
@@ -58,7 +72,7 @@ class EngineIdentity:
             self._reload_restores = False  # It may have changed what no checkpoint holds.
         yield
         if effect is Effect.RELOADS_CHECKPOINT and self._reload_restores:
-            reloaded = _describe_weights(self._config, self._digests, began_ns)
+            reloaded = self._describe_checkpoints(began_ns)
             if reloaded and reloaded == self._checkpoint:
                 self._unknown, self._reloads = None, []
             elif reloaded and not was_private:
@@ -66,17 +80,33 @@ class EngineIdentity:
                 self._unknown, self._reloads = None, [*self._reloads, reloaded]
 
 
+def combine(identities: set[str]) -> str:
+    """An engine's identity, from its workers'. Those of one pipeline stage are equal."""
+    return hashlib.sha256(" ".join(sorted(identities)).encode()).hexdigest()[:32]
+
+
+def models(config: VllmConfig) -> list[tuple[ModelConfig, LoadConfig]]:
+    """The model, and its drafter if that has weights."""
+    found, drafter = [(config.model_config, config.load_config)], config.speculative_config
+    if drafter and drafter.draft_model_config not in (None, drafter.target_model_config):
+        found.append((drafter.draft_model_config, drafter.draft_load_config or config.load_config))
+    return found
+
+
 def _as_json(value: object) -> object:
     return sorted(value, key=str) if isinstance(value, set | frozenset) else str(value)
 
 
-def _describe_weights(config: VllmConfig, digests: Path, read_after_ns: int) -> object:
-    model = config.model_config
-    if config.load_config.load_format == "dummy":
+def _describe_weights(
+    model: ModelConfig, load: LoadConfig, digests: Path, read_after_ns: int
+) -> object:
+    if load.load_format == "dummy":
         return {"dummy_seed": model.seed}
-    files = compat.checkpoint_files(config)
+    files = compat.checkpoint_files(model, load)
     folder = files[0].parent
     files += sorted(folder.glob("*quant*.json"))
+    if takes_media(model):
+        files += sorted(folder.glob("*processor*.json"))
     if model.trust_remote_code:
         files += sorted(folder.glob("*.py"))
     described = digest_files(files, digests)
@@ -91,22 +121,22 @@ def _describe_weights(config: VllmConfig, digests: Path, read_after_ns: int) -> 
     return described
 
 
+def takes_media(model: ModelConfig) -> bool:
+    return bool(model.is_multimodal_model and model.supports_multimodal_inputs)
+
+
 def _describe_computation(config: VllmConfig) -> dict[str, Any]:
-    model = config.model_config
     layers = config.compilation_config.static_forward_context.values()
-    rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
-    ropes = [each for each in rope.values() if isinstance(each, dict)] or [rope]
-    length_matters = any(r.get("rope_type", "default") not in _LENGTH_FREE_ROPE for r in ropes)
+    described = [_describe_model(model) for model, _ in models(config)]
+    if config.speculative_config and len(described) > 1:
+        described[1]["method"] = config.speculative_config.method
+        described[1]["lookahead"] = compat.lookahead(config, hash_size=1)
     return {
         "vllm": vllm.__version__,
-        "model": _without_incidentals(model.hf_config.to_dict()),
-        "implementation": [model.model_impl, model.code_revision, model.trust_remote_code],
-        "class_overrides": getattr(model, "model_class_overrides", None),
-        "dtype": model.dtype,
-        "quantization": [model.quantization, model.quantization_config],
-        "disable_sliding_window": model.disable_sliding_window,
-        "max_model_len": model.max_model_len if length_matters else None,
+        "models": described,
         "cache_dtype": config.cache_config.cache_dtype,
+        "fast_prefill": config.cache_config.kv_sharing_fast_prefill,
+        "conv_state_layout": envs.VLLM_SSM_CONV_STATE_LAYOUT,
         # Backends, and the CPU's instruction sets, pack the same shape in different ways.
         "attention": {
             f"{layer.attn_backend.get_name()}/{getattr(layer, 'isa', None)}"
@@ -114,6 +144,26 @@ def _describe_computation(config: VllmConfig) -> dict[str, Any]:
             if hasattr(layer, "attn_backend")
         },
     }
+
+
+def _describe_model(model: ModelConfig) -> dict[str, Any]:
+    rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
+    ropes = [each for each in rope.values() if isinstance(each, dict)] or [rope]
+    length_matters = any(r.get("rope_type", "default") not in _LENGTH_FREE_ROPE for r in ropes)
+    described = {
+        "config": _without_incidentals(model.hf_config.to_dict()),
+        "implementation": [model.model_impl, model.code_revision, model.trust_remote_code],
+        "class_overrides": getattr(model, "model_class_overrides", None),
+        "dtype": model.dtype,
+        "quantization": [model.quantization, model.quantization_config],
+        "disable_sliding_window": model.disable_sliding_window,
+        "max_model_len": model.max_model_len if length_matters else None,
+    }
+    if takes_media(model):
+        # vLLM's hashes cover an image as it arrives, and not what this engine makes of it.
+        options = {name: getattr(model.multimodal_config, name) for name in _PROCESSING_OPTIONS}
+        described["processing"] = [options, transformers.__version__]
+    return described
 
 
 def _without_incidentals(fields: Mapping[Any, Any]) -> dict[str, Any]:

@@ -25,10 +25,23 @@ class Tail(NamedTuple):
     hash: bytes
 
 
+def object_key(chunk_key: str, shard: str) -> str:
+    return f"{chunk_key}/{shard}"
+
+
 def default_chunk_size(block_size: int, block_bytes: int) -> int:
     """Large enough to move quickly, and small enough that little of a hit is lost to rounding."""
     blocks = min(-(-_TARGET_CHUNK_BYTES // block_bytes), _MAX_DEFAULT_CHUNK_TOKENS // block_size)
     return max(1, blocks) * block_size
+
+
+def check_chunk_size(chunk_size: int, block_size: int) -> None:
+    if chunk_size <= 0 or chunk_size % block_size:
+        nearest = max(1, round(chunk_size / block_size)) * block_size
+        raise SetupError(
+            f"option chunk_size={chunk_size} must be a whole number of "
+            f"{block_size}-token blocks, such as {nearest}"
+        )
 
 
 @dataclass(frozen=True)
@@ -37,29 +50,18 @@ class ChunkedTokenDatabase:
 
     identity: str
     block_size: int
+    """The tokens between one of vLLM's hashes and the next."""
     chunk_size: int
     cache_prefix: str = ""
-    has_partial_blocks: bool = True
-    """Whether a tail may end inside a block."""
 
     def __post_init__(self) -> None:
-        if self.chunk_size <= 0 or self.chunk_size % self.block_size:
-            nearest = max(1, round(self.chunk_size / self.block_size)) * self.block_size
-            raise SetupError(
-                f"option chunk_size={self.chunk_size} must be a whole number of "
-                f"{self.block_size}-token blocks, such as {nearest}"
-            )
+        check_chunk_size(self.chunk_size, self.block_size)
 
     @property
     def namespace(self) -> str:
         # Digested, so that no prefix can imitate another field or lengthen the keys.
         prefix = hashlib.sha256(self.cache_prefix.encode(errors="surrogatepass")).hexdigest()
         return f"kvpool/{prefix[:24]}/{self.identity}/{self.chunk_size}/"
-
-    def hand_off_end(self, prompt_tokens: int) -> int:
-        """How much of a prompt can be loaded. The last token is always computed, for its logits."""
-        end = prompt_tokens - 1
-        return end if self.has_partial_blocks else end - end % self.block_size
 
     def process_tokens(
         self, start: int, end: int, block_hashes: Sequence[bytes], tail: Tail | None = None

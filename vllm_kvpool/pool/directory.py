@@ -26,6 +26,10 @@ def private_directory() -> Path:
     return path.resolve()
 
 
+def digests_directory() -> Path:
+    return private_directory() / "digests"
+
+
 def resolve_address(address: str) -> tuple[str, int]:
     host, port = address.rsplit(":", 1)
     try:

@@ -1,14 +1,12 @@
 """The options of `kvpool proxy`."""
 
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, Field
 from yarl import URL
 
-from vllm_kvpool.config import Size
-from vllm_kvpool.errors import SetupError
+from vllm_kvpool.config import Settings, Size
 
 
 def _base_url(text: str) -> str:
@@ -33,9 +31,7 @@ Urls = tuple[Annotated[str, AfterValidator(_base_url)], ...]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
-class ProxySettings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class ProxySettings(Settings):
     prefill: Urls = ()
     decode: Urls
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"  # Empty would mean every interface.
@@ -45,17 +41,6 @@ class ProxySettings(BaseModel):
     health_timeout: Seconds = 10
     drain_timeout: Seconds = 25
 
-    @classmethod
-    def parse(cls, options: Mapping[str, Any]) -> Self:
-        """Validate `options`; the error names each bad one and says what would be right."""
-        try:
-            return cls.model_validate(options)
-        except ValidationError as error:
-            raise SetupError("; ".join(map(_explain, error.errors()))) from None
-
-
-def _explain(problem: Mapping[str, Any]) -> str:
-    reason = problem["msg"].removeprefix("Value error, ")
-    if problem["type"].startswith("byte_size"):
-        reason = 'expected a size, such as "64MiB"'
-    return f"option --{problem['loc'][0].replace('_', '-')} {problem['input']!r}: {reason}"
+    @staticmethod
+    def _as_typed(name: str, value: object) -> str:
+        return f"--{name.replace('_', '-')} {value!r}"

@@ -1,5 +1,6 @@
 """Requests that hold blocks for an asynchronous load and have yet to run."""
 
+import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -45,8 +46,8 @@ class AsyncLoads:
         """Leave each request as vLLM leaves one whose load brought nothing."""
         for request_id, request in self._holders.items():
             if request_id in self._in_flight:
-                (table,) = self._manager.get_block_ids(request_id)
-                self._pin_jobs[request_id] = self._pins.pin(table)
+                blocks = itertools.chain(*self._manager.get_block_ids(request_id))
+                self._pin_jobs[request_id] = self._pins.pin(list(filter(None, blocks)))
             self._manager.free(request)
             request.num_computed_tokens = 0
         self._holders.clear()

@@ -7,7 +7,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from vllm_kvpool import compat
-from vllm_kvpool.keys import ChunkedTokenDatabase
+from vllm_kvpool.scheduler.catalog import Catalog
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
@@ -27,16 +27,16 @@ def is_incoming(request: "Request") -> bool:
     return bool((request.kv_transfer_params or {}).get("do_remote_prefill"))
 
 
-def receipt(database: ChunkedTokenDatabase) -> dict[str, Any]:
+def receipt(catalog: Catalog) -> dict[str, Any]:
     """What prefill replies with, and a router passes on to decode."""
-    names = compat.digest_of_names(database.namespace)
+    names = compat.digest_of_names(catalog.namespace)
     return {"do_remote_prefill": True, "do_remote_decode": False, _NAMES: names}
 
 
-def comes_from_a_stranger(request: "Request", database: ChunkedTokenDatabase) -> bool:
+def comes_from_a_stranger(request: "Request", catalog: Catalog) -> bool:
     """Whether prefill names its chunks otherwise, so that waiting for them would be in vain."""
     names = (request.kv_transfer_params or {}).get(_NAMES)
-    return names is not None and names != receipt(database)[_NAMES]
+    return names is not None and names != receipt(catalog)[_NAMES]
 
 
 class Wait:

@@ -1,15 +1,14 @@
 """How much of a request the pool is to supply."""
 
-from functools import partial
-
 from vllm_kvpool import compat
 from vllm_kvpool.config import ConnectorSettings
-from vllm_kvpool.keys import ChunkedTokenDatabase
 from vllm_kvpool.log import logger
 from vllm_kvpool.scheduler import hand_off
+from vllm_kvpool.scheduler.catalog import Catalog
 from vllm_kvpool.scheduler.lookup import Lookups
 from vllm_kvpool.scheduler.policy import LoadPolicy
 from vllm_kvpool.scheduler.progress import Progress
+from vllm_kvpool.scheduler.search import Found, Search
 
 
 class Hits:
@@ -20,62 +19,56 @@ class Hits:
         self._idle_steps = 0
         self._has_met_a_stranger = False
 
-    def offer(
-        self, progress: Progress, database: ChunkedTokenDatabase, local_tokens: int
-    ) -> int | None:
+    def offer(self, progress: Progress, catalog: Catalog, local_tokens: int) -> int | None:
         """Tokens that the pool can add to a local hit, or None while it is being asked."""
         request = progress.request
-        if not progress.may_load or not compat.may_read_pool(request):
+        if not (progress.may_load and progress.has_names and compat.may_read_pool(request)):
             return 0
-        end = _loadable(progress, database)
+        end = _loadable(progress, catalog)
         if end <= local_tokens:
             return 0
         if progress.lookup is None or progress.lookup.start > local_tokens:
-            self._look_up(progress, database, local_tokens, end)
-        stored_until = self._result(progress)
-        if stored_until is not None and stored_until < end and progress.is_incoming:
-            stored_until = self._await_hand_off(progress, database, stored_until, end)
-        if stored_until is None:
+            self._look_up(progress, catalog, end)
+        found = self.lookups.result(progress.lookup)
+        if found is not None and found.hit < end and progress.is_incoming:
+            found = self._await_hand_off(progress, catalog, found, end)
+        if found is None:
             return None
-        stored = offered = max(0, min(stored_until, end) - local_tokens)
-        if not progress.is_incoming:
-            offered = self.policy.worth_loading(stored, database.chunk_size)
+        if found.common > max(found.hit, local_tokens):
+            # vLLM then stops there and keeps a state, as it does for a junction in its own cache.
+            request.shared_prefix_boundary = max(request.shared_prefix_boundary, found.common)
+        stored = offered = max(0, min(found.hit, end) - local_tokens)
+        if stored and not progress.is_incoming:
+            unit = stored if catalog.sparse else catalog.chunk_size
+            offered = self.policy.worth_loading(stored, unit)
         progress.declined_tokens = stored - offered
         if offered:
             self._offers.append(progress)
         return offered
 
-    def _look_up(
-        self, progress: Progress, database: ChunkedTokenDatabase, start: int, end: int
-    ) -> None:
-        hashes = list(progress.request.block_hashes)
-        chunks_of = partial(
-            database.process_tokens, block_hashes=hashes, tail=progress.tail(database)
-        )
-        progress.lookup = self.lookups.begin(chunks_of, database.chunk_size, start, end)
-
-    def _result(self, progress: Progress) -> int | None:
-        return self.lookups.result(progress.lookup) if progress.lookup else 0
+    def _look_up(self, progress: Progress, catalog: Catalog, end: int) -> None:
+        names = progress.names(catalog, is_copy=True)
+        progress.lookup = self.lookups.begin(Search(catalog, names, progress.local_tokens, end))
 
     def _await_hand_off(
-        self, progress: Progress, database: ChunkedTokenDatabase, stored_until: int, end: int
-    ) -> int | None:
+        self, progress: Progress, catalog: Catalog, found: Found, end: int
+    ) -> Found | None:
         """Prefill replies before its save has landed, so ask again for a while."""
-        if hand_off.comes_from_a_stranger(progress.request, database):
+        if hand_off.comes_from_a_stranger(progress.request, catalog):
             if not self._has_met_a_stranger:
                 logger.warning(
                     "KV pool: a hand-off came from an engine with other chunk names or another "
                     "PYTHONHASHSEED, and is recomputed. Compare the lines 'chunks are named'."
                 )
             self._has_met_a_stranger = True
-            return stored_until
+            return found
         progress.wait = progress.wait or hand_off.Wait()
-        if not (self.lookups.is_up and progress.wait.goes_on(stored_until)):
-            return stored_until
+        if not (self.lookups.is_up and progress.wait.goes_on(found.common)):
+            return found
         if progress.wait.take_turn():
-            self._look_up(progress, database, progress.local_tokens, end)
-        result = self._result(progress)
-        return result if result is not None and result >= end else None
+            self._look_up(progress, catalog, end)
+        result = self.lookups.result(progress.lookup)
+        return result if result is not None and result.hit >= end else None
 
     def end_step(self, is_busy: bool, patience_steps: int) -> None:
         """Withdraw hits that an idle engine does not take, or they would block its queue for ever.
@@ -90,10 +83,9 @@ class Hits:
         self.lookups.end_step()
 
 
-def _loadable(progress: Progress, database: ChunkedTokenDatabase) -> int:
-    """The end of the longest possible hit. The last token is always computed, for its logits."""
+def _loadable(progress: Progress, catalog: Catalog) -> int:
+    """The end of the longest possible hit."""
     tokens = progress.request.num_tokens
     if progress.uses_tail and tokens == progress.request.num_prompt_tokens:
-        return database.hand_off_end(tokens)
-    last_block = (tokens - 1) // database.block_size * database.block_size
-    return min(last_block, tokens - tokens % database.chunk_size)
+        return catalog.hand_off_end(tokens)
+    return min(catalog.last_block(tokens), catalog.whole_chunks(tokens))

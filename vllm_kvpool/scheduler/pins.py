@@ -11,8 +11,10 @@ if TYPE_CHECKING:
 
 
 class BlockPins:
-    def __init__(self, pool: "BlockPool") -> None:
+    def __init__(self, pool: "BlockPool", workers: int) -> None:
         self._pool = pool
+        self._workers = workers
+        self._reports: Counter[int] = Counter()
         self._job_ids = itertools.count()
         self._jobs: dict[int, list[int]] = {}
         self._pins: Counter[int] = Counter()
@@ -30,6 +32,13 @@ class BlockPins:
         self._pins.update(block_ids)
         self._hold(block_ids)
         return job_id
+
+    def take_report(self, job_id: int) -> None:
+        """One worker is done with the job's blocks."""
+        self._reports[job_id] += 1
+        if self._reports[job_id] == self._workers:
+            del self._reports[job_id]
+            self.release(job_id)
 
     def release(self, job_id: int) -> None:
         block_ids = self._jobs.pop(job_id)

@@ -21,11 +21,10 @@ class LoadPolicy:
     def note_load(self) -> None:
         self._next_trial_at = time.monotonic() + _TRIAL_EVERY_SECONDS
 
-    def worth_loading(self, tokens: int, chunk_size: int) -> int:
-        """How many of the tokens that the pool may have."""
+    def worth_loading(self, tokens: int, unit: int) -> int:
+        """How many of the tokens that the pool may have, in whole units."""
         if self._slow_rate is None:
             return tokens
         if time.monotonic() < self._next_trial_at:
             return 0
-        chunks = max(1, int(self._slow_rate * _TRIAL_SECONDS) // chunk_size)
-        return min(tokens, chunks * chunk_size)
+        return min(tokens, max(1, int(self._slow_rate * _TRIAL_SECONDS) // unit) * unit)

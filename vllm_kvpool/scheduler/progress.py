@@ -5,13 +5,17 @@ from typing import TYPE_CHECKING
 
 from vllm_kvpool import compat
 from vllm_kvpool.jobs import Span
-from vllm_kvpool.keys import ChunkedTokenDatabase, Tail
+from vllm_kvpool.keys import Tail
+from vllm_kvpool.keys.adapters import Adapter
+from vllm_kvpool.scheduler.catalog import Catalog, Group, Names
 from vllm_kvpool.scheduler.hand_off import Wait
 from vllm_kvpool.scheduler.lookup import Lookup
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.request import Request
+
+Tables = tuple[list[int], ...]
 
 
 @dataclass
@@ -23,6 +27,7 @@ class Progress:
     """Whether it is a hand-off that has yet to be admitted."""
     uses_tail: bool
     """Whether the prompt's last, partial chunk is saved and loaded."""
+    adapter: Adapter | None = None
     wait: Wait | None = None
     lookup: Lookup | None = None
     local_tokens: int = 0
@@ -32,27 +37,38 @@ class Progress:
     """Computed, but left for a later step to save."""
     has_refreshed: bool = False
 
-    def storable_prompt(self, database: ChunkedTokenDatabase) -> int:
+    @property
+    def has_names(self) -> bool:
+        return self.adapter is None or self.adapter.digest is not None
+
+    def storable_prompt(self, catalog: Catalog) -> int:
         tokens = self.request.num_prompt_tokens
-        whole = tokens - tokens % database.chunk_size
-        return max(whole, database.hand_off_end(tokens)) if self.uses_tail else whole
+        whole = catalog.whole_chunks(tokens)
+        return max(whole, catalog.hand_off_end(tokens)) if self.uses_tail else whole
 
-    def tail(self, database: ChunkedTokenDatabase) -> Tail | None:
-        end = self.storable_prompt(database)
-        if end % database.chunk_size == 0:
-            return None
-        return Tail(end, compat.hash_of_prefix(self.request, end, database.block_size))
+    def names(self, catalog: Catalog, is_copy: bool = False) -> Names:
+        """Another thread needs a copy, since vLLM changes a request's hashes as it runs."""
+        hashes, skipped = self.request.block_hashes, catalog.lookahead.hashes
+        hashes = hashes[skipped:] if skipped or is_copy else hashes
+        end, tail = self.storable_prompt(catalog), None
+        if end % catalog.chunk_size:
+            tail = Tail(end, compat.hash_of_prefix(self.request, hashes, end, catalog.hash_size))
+        return Names(hashes, tail, self.adapter.digest if self.adapter else None)
 
-    def keys(self, database: ChunkedTokenDatabase, start: int, end: int) -> list[str]:
-        chunks = database.process_tokens(start, end, self.request.block_hashes, self.tail(database))
-        return [chunk.key for chunk in chunks]
+    def keys(self, catalog: Catalog, group: Group, start: int, end: int) -> list[str]:
+        return [chunk.key for chunk in self.names(catalog).chunks(group, start, end)]
 
-    def span(self, database: ChunkedTokenDatabase, start: int, end: int, table: list[int]) -> Span:
-        return Span(self.request.request_id, start, end, self.keys(database, start, end), table)
+    def span(self, catalog: Catalog, group: Group, start: int, end: int, blocks: list[int]) -> Span:
+        keys = self.keys(catalog, group, start, end)
+        return Span(group.index, start, end, keys, blocks, self.adapter)
 
 
-def block_table(step: "SchedulerOutput", request_id: str) -> list[int]:
+def blocks_of(tables: Tables, group: Group, start: int, end: int) -> list[int]:
+    return tables[group.index][start // group.block_size : -(-end // group.block_size)]
+
+
+def block_tables(step: "SchedulerOutput", request_id: str) -> Tables:
     assert step.kv_connector_block_state is not None
-    tables = step.kv_connector_block_state.get_block_ids(request_id)
+    tables: Tables | None = step.kv_connector_block_state.get_block_ids(request_id)
     assert tables is not None
-    return tables[0]
+    return tables

@@ -4,19 +4,23 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from vllm_kvpool.jobs import SaveJob, Span, StepPlan
-from vllm_kvpool.keys import ChunkedTokenDatabase
+from vllm_kvpool.scheduler.catalog import Catalog, floor
 from vllm_kvpool.scheduler.pins import BlockPins
-from vllm_kvpool.scheduler.progress import Progress, block_table
+from vllm_kvpool.scheduler.progress import Progress, block_tables, blocks_of
+from vllm_kvpool.scheduler.resume_points import ResumePoints
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
 
 
 class Saves:
-    def __init__(self, saves_prompts: bool, saves_answers: bool, pins: BlockPins) -> None:
+    def __init__(
+        self, saves_prompts: bool, saves_answers: bool, pins: BlockPins, points: ResumePoints
+    ) -> None:
         self._saves_prompts = saves_prompts
         self._saves_answers = saves_answers
         self._pins = pins
+        self._points = points
         self._used_prefixes: list[list[str]] = []
 
     def add_to(
@@ -24,7 +28,7 @@ class Saves:
         plan: StepPlan,
         step: "SchedulerOutput",
         requests: Mapping[str, Progress],
-        database: ChunkedTokenDatabase,
+        catalog: Catalog,
         is_in_doubt: bool,
     ) -> None:
         """Save each chunk in the step that completes it.
@@ -34,41 +38,55 @@ class Saves:
         by_urgency: dict[bool, list[Span]] = {}
         for request_id, tokens in step.num_scheduled_tokens.items():
             progress = requests.get(request_id)
-            if progress is None:
+            if progress is None or not progress.has_names:
                 continue
-            prompt_end = progress.storable_prompt(database)
-            end = self._storable(progress, database, prompt_end, tokens)
+            prompt_end = progress.storable_prompt(catalog)
+            end = self._storable(progress, catalog, prompt_end, tokens)
             if self._saves_prompts and end > progress.saved_until:
-                start = progress.saved_until - progress.saved_until % database.chunk_size
+                start = floor(progress.saved_until, catalog.chunk_size)
                 if is_in_doubt or not self._pins.has_room(progress.is_outgoing):
                     progress.deferred_tokens = end - start
                     continue
                 progress.has_refreshed &= progress.saved_until >= prompt_end
                 progress.saved_until, progress.deferred_tokens = end, 0
-                span = progress.span(database, start, end, block_table(step, request_id))
-                by_urgency.setdefault(progress.is_outgoing, []).append(span)
+                if spans := self._spans(step, progress, catalog, start, end):
+                    by_urgency.setdefault(progress.is_outgoing, []).extend(spans)
             if 0 < prompt_end <= end and not progress.has_refreshed:
                 progress.has_refreshed = True
-                self._used_prefixes.append(progress.keys(database, 0, prompt_end))
+                self._mark_used(progress, catalog, prompt_end)
         for is_urgent, spans in by_urgency.items():
-            blocks = [each for span in spans for each in span.blocks(database.block_size)]
+            blocks = [block for span in spans for block in span.block_ids]
             plan.saves.append(SaveJob(self._pins.pin(blocks), spans, is_urgent))
         plan.used_prefixes, self._used_prefixes = self._used_prefixes, []
 
-    def _storable(
-        self, progress: Progress, database: ChunkedTokenDatabase, prompt_end: int, tokens: int
-    ) -> int:
+    def _storable(self, progress: Progress, catalog: Catalog, prompt_end: int, tokens: int) -> int:
         """The token up to which chunks are complete and named after this step."""
         request = progress.request
         computed = request.num_computed_tokens + tokens
-        # A token that is still being sampled has no hash yet.
-        named = min(computed, len(request.block_hashes) * database.block_size)
-        whole = named - named % database.chunk_size
+        # A token that is still being sampled or verified has no hash yet.
+        named = max(0, len(request.block_hashes) - catalog.lookahead.hashes) * catalog.hash_size
+        whole = floor(min(computed, named), catalog.chunk_size)
         if computed < prompt_end:
             return whole
         return max(whole, prompt_end) if self._saves_answers else prompt_end
 
-    def finish(self, progress: Progress, database: ChunkedTokenDatabase) -> None:
+    def _spans(
+        self, step: "SchedulerOutput", progress: Progress, catalog: Catalog, start: int, end: int
+    ) -> list[Span]:
+        tables = block_tables(step, progress.request.request_id)
+        spans = [
+            progress.span(catalog, group, start, end, blocks_of(tables, group, start, end))
+            for group in catalog.dense
+        ]
+        return [*spans, *self._points.spans(step, progress, catalog, tables, range(start, end))]
+
+    def _mark_used(self, progress: Progress, catalog: Catalog, end: int) -> None:
+        names = progress.names(catalog)
+        for group in catalog.groups:
+            chunks = names.chunks(group, group.first_needed(end), end)
+            self._used_prefixes.append(group.object_keys(chunks))
+
+    def finish(self, progress: Progress, catalog: Catalog) -> None:
         """An answer's chunks are newer than its prompt's, and would outlive them."""
         if progress.saved_until > progress.request.num_prompt_tokens:
-            self._used_prefixes.append(progress.keys(database, 0, progress.saved_until))
+            self._mark_used(progress, catalog, progress.saved_until)

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,8 +16,11 @@ from vllm_kvpool.worker.layout import PageLayout, prepare_value
 from vllm_kvpool.worker.token_slots import Slots
 
 VERSION = 1
+RAW = 0
+"""The one encoding of the payload so far."""
 STAGING_BYTES = 256 << 20
-_MAGIC = int.from_bytes(b"KVPOOL" + VERSION.to_bytes(2, "little"), "little")
+# The payload's bytes, the layers, the encoding, a magic word and the version.
+_FOOTER = struct.Struct("<QII6sH")
 _OBJECT_ALIGNMENT = 4096
 
 
@@ -29,15 +33,17 @@ class ChunkFormat:
         self.block_size = layout.block_size
         self._layout = layout
         self._blocks = chunk_size // layout.block_size
-        self._payload_bytes = self._blocks * layout.block_bytes
-        self._trailer_bytes = 8 * (1 + len(layout.pages_per_layer))
-        unpadded = self._payload_bytes + self._trailer_bytes
+        self.payload_bytes = self._blocks * layout.block_bytes
+        layers = len(layout.pages_per_layer)
+        self._footer = _FOOTER.pack(self.payload_bytes, layers, RAW, b"KVPOOL", VERSION)
+        self._trailer_bytes = 8 * layers + _FOOTER.size
+        unpadded = self.payload_bytes + self._trailer_bytes
         self.object_bytes = unpadded + -unpadded % _OBJECT_ALIGNMENT
         self.batch_chunks = STAGING_BYTES // self.object_bytes
         if self.batch_chunks == 0:
             raise SetupError(
-                f"option chunk_size={chunk_size} makes chunks of {self.object_bytes >> 20} MiB; "
-                f"they must be smaller than {STAGING_BYTES >> 20} MiB"
+                f"chunks of {chunk_size} tokens take {self.object_bytes >> 20} MiB, and must be "
+                f"smaller than {STAGING_BYTES >> 20} MiB; lower chunk_size or the block size"
             )
         self.batch_pages = self.batch_chunks * self._blocks * len(layout.sizes)
 
@@ -55,9 +61,9 @@ class ChunkFormat:
         """The page addresses of all the spans' chunks; 0 for a block outside its span."""
         chunks = sum(len(span.keys) for span in spans)
         pages = np.zeros((chunks, *self._offsets.shape), np.uint64)
-        blocks, first = pages.reshape(chunks * self._blocks, -1), 0
+        blocks, first = pages.reshape(-1, pages.shape[-1]), 0
         for span in spans:
-            addresses, _ = prepare_value(self._layout, span.start, span.end, span.block_ids)
+            addresses, _ = prepare_value(self._layout, 0, span.end - span.start, span.block_ids)
             skipped = span.start % self.chunk_size // self.block_size
             blocks[first + skipped : first + skipped + len(addresses)] = addresses
             first += len(span.keys) * self._blocks
@@ -79,7 +85,7 @@ class ChunkFormat:
 
     def blank(self, address: int, tokens: int) -> None:
         """Zero all of an object but its first tokens. The rest may be another request's KV."""
-        payload = np.asarray((ctypes.c_uint8 * self._payload_bytes).from_address(address))
+        payload = np.asarray((ctypes.c_uint8 * self.payload_bytes).from_address(address))
         whole_blocks, rest = divmod(tokens, self.block_size)
         start = 0
         for index, size in enumerate(self._layer_bytes):
@@ -101,22 +107,16 @@ class ChunkFormat:
     def _trailers(self, page_sums: Words) -> list[bytes]:
         by_page = page_sums.reshape(-1, *self._offsets.shape).sum(axis=1)
         by_layer = np.add.reduceat(by_page, self._first_pages, axis=1)
-        return [row.tobytes() for row in np.insert(by_layer, 0, _MAGIC, axis=1)]
+        return [row.tobytes() + self._footer for row in by_layer]
 
     def seal(self, objects: Words, page_sums: Words) -> None:
-        padded_bytes = self.object_bytes - self._payload_bytes
+        padded_bytes = self.object_bytes - self.payload_bytes
         for address, trailer in zip(objects.tolist(), self._trailers(page_sums), strict=True):
-            padded = trailer.ljust(padded_bytes, b"\0")
-            ctypes.memmove(address + self._payload_bytes, padded, padded_bytes)
+            padded = trailer.rjust(padded_bytes, b"\0")
+            ctypes.memmove(address + self.payload_bytes, padded, padded_bytes)
 
     def verify(self, objects: Words, page_sums: Words) -> NDArray[np.bool_]:
         """Whether the words that were copied are the ones that were saved under each key."""
-        return np.array(
-            [
-                ctypes.string_at(address + self._payload_bytes, self._trailer_bytes) == trailer
-                for address, trailer in zip(
-                    objects.tolist(), self._trailers(page_sums), strict=True
-                )
-            ],
-            bool,
-        )
+        trailers_at = (objects + np.uint64(self.object_bytes - self._trailer_bytes)).tolist()
+        stored = [ctypes.string_at(address, self._trailer_bytes) for address in trailers_at]
+        return np.array(list(map(bytes.__eq__, stored, self._trailers(page_sums))), bool)

@@ -40,10 +40,11 @@ class PageLayout:
             splits, uneven = divmod(view.shape[0], num_blocks)
             piece = view[0]
             by_stride = sorted(range(piece.dim()), key=piece.stride, reverse=True)
+            order = [dimension for dimension in by_stride if piece.shape[dimension] > 1]
             if uneven or not piece.permute(by_stride).is_contiguous():
                 raise SetupError(
                     f"KVPoolConnector does not support the KV cache layout of {name}, whose "
-                    "pages are not contiguous; set VLLM_KV_CACHE_LAYOUT=LBNHC or LBHNC"
+                    "pages are not contiguous; set VLLM_KV_CACHE_LAYOUT=LBHNC"
                 )
             address, size = view.data_ptr(), piece.nbytes
             step = view.stride(0) * view.element_size()
@@ -55,7 +56,7 @@ class PageLayout:
                 for index in range(count)
             ]
             pages_per_layer.append(count)
-            byte_orders.append(f"{splits} x {tuple(piece.shape)} {piece.dtype} {by_stride}")
+            byte_orders.append(f"{splits} x {tuple(piece.shape)} {piece.dtype} {order}")
         addresses, strides, sizes = np.array(pages, np.uint64).T.copy()
         return cls(
             block_size,

@@ -1,6 +1,7 @@
 """What loading and saving have in common: a thread, a copy stream and a link to the pool."""
 
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
@@ -12,8 +13,8 @@ from vllm_kvpool.errors import PoolError
 from vllm_kvpool.log import logger
 from vllm_kvpool.metrics import Counters
 from vllm_kvpool.pool.link import Link
-from vllm_kvpool.worker.chunk_format import ChunkFormat
 from vllm_kvpool.worker.pinned import PinnedSession
+from vllm_kvpool.worker.shard import Shard
 
 # Longer than any sane step. The wait delays no request, since the model is behind it too.
 _MODEL_SECONDS = 10.0
@@ -33,16 +34,16 @@ class Mover:
 
     def __init__(
         self,
-        chunk_format: ChunkFormat,
+        shards: Sequence[Shard],
         device: Device,
         counters: Counters,
         settings: ConnectorSettings,
     ) -> None:
-        self._format = chunk_format
+        self._shards = shards
         self._device = device
         self._counters = counters
         self._settings = settings
-        self._stream = device.stream(chunk_format.batch_pages)
+        self._stream = device.stream(max(shard.format.batch_pages for shard in shards))
         self._link = Link(self.purpose, self._open_session)
         self.lane = Lane(f"kvpool-{self.purpose}", self._upkeep, self._cleanup)
         # Connect now, or the first requests would queue behind the pinning of staging.

@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 
 from vllm_kvpool.device import Words
 from vllm_kvpool.errors import PoolError
-from vllm_kvpool.jobs import Span, count_tokens
+from vllm_kvpool.jobs import Span
+from vllm_kvpool.worker import chunk_format
+from vllm_kvpool.worker.chunk_format import ChunkFormat
 from vllm_kvpool.worker.mover import Mover, skipped
 from vllm_kvpool.worker.pinned import PinnedSession
+from vllm_kvpool.worker.shard import Shard
 
 # A full pool refuses puts while all that it holds is leased, by Mooncake's default for 10 s.
 _RETRY_SECONDS = 12.0
@@ -20,11 +23,13 @@ _RETRY_SECONDS = 12.0
 class _Unsaved(NamedTuple):
     position: int
     tokens: int
+    counted_tokens: int
 
 
 class _Staged(NamedTuple):
     slot: int
-    tokens: int
+    size: int
+    counted_tokens: int
     give_up_at: float
 
 
@@ -44,68 +49,84 @@ class Saver(Mover):
     def submit(self, spans: Sequence[Span], after: object, is_urgent: bool = False) -> Future[None]:
         """Save spans that begin on chunk boundaries. Their blocks are read until it is done."""
         if not self._link.is_up:
-            self._counters.add(dropped_save_tokens=count_tokens(spans))
+            self._count_dropped([_own_objects(shard, spans) for shard in self._shards])
             return skipped()
         return self.lane.submit(lambda: self._save(spans, after), is_urgent)
 
     def _save(self, spans: Sequence[Span], after: object) -> None:
-        size, positions = self._format.chunk_size, itertools.count()
-        unsaved = {
-            key: _Unsaved(next(positions), min(size, span.end - start))
-            for span in spans
-            for key, start in zip(span.keys, range(span.start, span.end, size), strict=True)
-        }
+        by_shard = [_own_objects(shard, spans) for shard in self._shards]
         try:
             with suppress(PoolError), self._link.session() as session:
-                keys = list(unsaved)
-                for key, is_stored in zip(keys, session.exists(keys), strict=True):
-                    if is_stored or key in self._refused:
+                keys = [key for unsaved in by_shard for key in unsaved]
+                present = {*itertools.compress(keys, session.exists(keys)), *self._refused}
+                for unsaved in by_shard:
+                    for key in present & unsaved.keys():
                         del unsaved[key]
-                if unsaved and self._await_model(after):
-                    self._copy_out(session, self._format.pages(spans), unsaved)
+                if any(by_shard) and self._await_model(after):
+                    for shard, unsaved in zip(self._shards, by_shard, strict=True):
+                        pages = shard.format.pages(shard.own(spans))
+                        self._copy_out(session, shard.format, pages, unsaved)
         finally:
-            self._counters.add(dropped_save_tokens=sum(each.tokens for each in unsaved.values()))
+            self._count_dropped(by_shard)
 
-    def _copy_out(self, session: PinnedSession, pages: Words, unsaved: dict[str, _Unsaved]) -> None:
+    def _count_dropped(self, by_shard: list[dict[str, _Unsaved]]) -> None:
+        tokens = sum(each.counted_tokens for unsaved in by_shard for each in unsaved.values())
+        self._counters.add(dropped_save_tokens=tokens)
+
+    def _copy_out(
+        self, session: PinnedSession, shape: ChunkFormat, pages: Words, unsaved: dict[str, _Unsaved]
+    ) -> None:
         """Put the chunks, removing each from `unsaved` as it lands or is left to wait."""
-        objects = self._format.slots(session.staging_address, self._format.batch_chunks)
-        while unsaved:
-            taken = {staged.slot for staged in self._refused.values()}
-            free = [slot for slot in range(len(objects)) if slot not in taken][: len(unsaved)]
+        objects = shape.slots(session.staging_address, shape.batch_chunks)
+        size = shape.object_bytes
+        while free := self._free_slots(shape)[: len(unsaved)]:
             batch = dict(itertools.islice(unsaved.items(), len(free)))
-            self._stage(batch, objects[free], pages)
+            self._stage(shape, batch, objects[free], pages)
             give_up_at = time.monotonic() + _RETRY_SECONDS
             staged = {
-                key: _Staged(slot, chunk.tokens, give_up_at)
+                key: _Staged(slot, size, chunk.counted_tokens, give_up_at)
                 for (key, chunk), slot in zip(batch.items(), free, strict=True)
             }
             refused = self._put(session, staged)
-            room = len(objects) // 2 - len(self._refused)
+            waiting_bytes = sum(each.size for each in self._refused.values())
+            room = (chunk_format.STAGING_BYTES // 2 - waiting_bytes) // size
             self._refused.update(itertools.islice(refused.items(), room))
             for key in batch.keys() - list(refused)[room:]:
                 del unsaved[key]
             if len(refused) > room:
                 return  # Chunks behind a hole are of no use.
 
-    def _stage(self, batch: dict[str, _Unsaved], objects: Words, pages: Words) -> None:
-        chunk_format, keys = self._format, list(batch)
-        table = chunk_format.plan_save(keys, objects, pages[[c.position for c in batch.values()]])
+    def _free_slots(self, shape: ChunkFormat) -> list[int]:
+        """Objects that wait may be another shard's, and of another size."""
+        size, taken = shape.object_bytes, set[int]()
+        for each in self._refused.values():
+            start = each.slot * each.size
+            taken.update(range(start // size, -(-(start + each.size) // size)))
+        return [slot for slot in range(shape.batch_chunks) if slot not in taken]
+
+    def _stage(
+        self, shape: ChunkFormat, batch: dict[str, _Unsaved], objects: Words, pages: Words
+    ) -> None:
+        table = shape.plan_save(list(batch), objects, pages[[c.position for c in batch.values()]])
         self.lane.check_open()
-        chunk_format.seal(objects, self._stream.start(table)())
+        shape.seal(objects, self._stream.start(table)())
         for index, (key, chunk) in enumerate(batch.items()):
-            if chunk.tokens < chunk_format.chunk_size:
-                chunk_format.blank(int(objects[index]), chunk.tokens)
+            if chunk.tokens < shape.chunk_size:
+                shape.blank(int(objects[index]), chunk.tokens)
                 blanked = objects[index : index + 1]
-                sums = self._stream.start(chunk_format.plan_sum([key], blanked))()
-                chunk_format.seal(blanked, sums)
+                shape.seal(blanked, self._stream.start(shape.plan_sum([key], blanked))())
         self.lane.check_open()  # Had the cache been freed meanwhile, that sealed garbage.
 
     def _put(self, session: PinnedSession, staged: dict[str, _Staged]) -> dict[str, _Staged]:
         """Returns those that the pool refused."""
-        chunks = list(staged.values())
-        landed = session.put(list(staged), self._format.object_bytes, [c.slot for c in chunks])
-        self._counters.add(saved_tokens=sum(c.tokens for c in itertools.compress(chunks, landed)))
-        return {key: staged[key] for key, ok in zip(staged, landed, strict=True) if not ok}
+        refused = dict(staged)
+        for size in dict.fromkeys(each.size for each in staged.values()):
+            keys = [key for key, each in staged.items() if each.size == size]
+            has_landed = session.put(keys, size, [staged[key].slot for key in keys])
+            landed = [refused.pop(key) for key in itertools.compress(keys, has_landed)]
+            tokens = sum(each.counted_tokens for each in landed)
+            self._counters.add(saved_tokens=tokens, saved_bytes=size * len(landed))
+        return refused
 
     def _refresh(self, prefixes: list[list[str]]) -> None:
         super()._refresh(prefixes)
@@ -127,4 +148,14 @@ class Saver(Mover):
         return False
 
     def _give_up(self, keys: list[str]) -> None:
-        self._counters.add(dropped_save_tokens=sum(self._refused.pop(key).tokens for key in keys))
+        tokens = sum(self._refused.pop(key).counted_tokens for key in keys)
+        self._counters.add(dropped_save_tokens=tokens)
+
+
+def _own_objects(shard: Shard, spans: Sequence[Span]) -> dict[str, _Unsaved]:
+    objects = (stored for span in shard.own(spans) for stored in shard.objects(span))
+    return {
+        stored.key: _Unsaved(position, tokens, tokens * shard.counts_tokens)
+        for position, stored in enumerate(objects)
+        if (tokens := stored.end - stored.start) and shard.is_own_turn(stored)
+    }

@@ -14,14 +14,17 @@ _PLAIN_BACKENDS = frozenset({"FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"})
 
 
 def token_slots(
-    views: Mapping[str, torch.Tensor], modules: Mapping[str, Any], num_blocks: int
+    views: Mapping[str, torch.Tensor],
+    heads: Mapping[str, slice],
+    modules: Mapping[str, Any],
+    num_blocks: int,
 ) -> list[Slots] | None:
-    """For each layer, the slot of each byte in stored order; None for a backend we cannot read."""
+    """For each layer, the slot of each stored byte of `heads`; None for an unknown backend."""
     by_kind: dict[object, Slots] = {}
     layers = []
     for name, view in views.items():
         module = modules.get(name)
-        backend = module.attn_backend.get_name() if module else None
+        backend = module.get_attn_backend().get_name() if module else None
         if module and backend not in {*_PLAIN_BACKENDS, "CPU_ATTN"}:
             return None
         block = view[: view.shape[0] // num_blocks]
@@ -29,7 +32,7 @@ def token_slots(
         if kind not in by_kind:
             slots = _as_written(module, block) if backend == "CPU_ATTN" else _as_shaped(block)
             by_stride = sorted(range(1, block.dim()), key=block.stride, reverse=True)
-            in_order = slots.permute(0, *by_stride).flatten().numpy()
+            in_order = slots[:, heads[name]].permute(0, *by_stride).flatten().numpy()
             by_kind[kind] = in_order.astype(np.int32).repeat(block.element_size())
         layers.append(by_kind[kind])
     return layers
