@@ -37,4 +37,5 @@ lint: .venv/flavour
 
 bench: .venv/flavour
 	.venv/bin/python -m benchmarks
+	.venv/bin/python -m benchmarks.layouts
 	.venv/bin/python -m benchmarks.hand_off

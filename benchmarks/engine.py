@@ -5,12 +5,11 @@ import os
 import random
 import time
 from collections import Counter
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from benchmarks import geometry
 
 _START_SECONDS = 900
 
@@ -21,19 +20,15 @@ class Answer(NamedTuple):
 
 
 class _Commands:
-    def __init__(self, model: Path, max_tokens: int, transfer: dict[str, Any] | None) -> None:
+    def __init__(self, arguments: dict[str, Any], transfer: dict[str, Any] | None) -> None:
         from vllm import LLM
         from vllm.config import KVTransferConfig
 
         self._llm = LLM(
-            str(model),
+            **arguments,
             load_format="dummy",
             skip_tokenizer_init=True,
-            max_model_len=max_tokens + 256,
-            block_size=geometry.BLOCK_SIZE,
-            max_num_seqs=64,
-            kv_cache_memory_bytes=(max_tokens + 4096) * geometry.TOKEN_BYTES,
-            gpu_memory_utilization=0.1,  # Only checked against free memory; the size is above.
+            gpu_memory_utilization=0.1,  # Only checked against free memory; the size is given.
             kv_transfer_config=KVTransferConfig(**transfer) if transfer else None,
             worker_cls="benchmarks.probe.ProbedWorker",
         )
@@ -103,3 +98,30 @@ class Engine:
     def join(self) -> None:
         self._process.join(30)
         self._process.kill()
+
+
+def connector(name: str, **options: object) -> dict[str, Any]:
+    return {"kv_connector": name, "kv_role": "kv_both", "kv_connector_extra_config": options}
+
+
+class Setup(NamedTuple):
+    arguments: dict[str, Any]
+    transfer: dict[str, Any] | None
+    environment: dict[str, str]
+
+
+@contextmanager
+def side_by_side(logs: Path, setups: Mapping[str, Setup]) -> Iterator[list[Engine]]:
+    engines = [
+        Engine(logs / f"{name}.log", setup.environment, setup.arguments, setup.transfer)
+        for name, setup in setups.items()
+    ]
+    try:
+        for engine in engines:
+            engine.receive()
+        yield engines
+    finally:
+        for engine in engines:
+            engine.ask_to_stop()
+        for engine in engines:
+            engine.join()

@@ -2,24 +2,20 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks import geometry
-from benchmarks.engine import Engine
+from benchmarks.engine import Engine, Setup, connector, side_by_side
 from benchmarks.pools import PEER_TUNING, our_pool, peer_pool
 
 Row = dict[int, float]
 Contender = tuple[dict[str, Any] | None, dict[str, str]]
 
 _WARM_UPS = 2
-
-
-def _connector(name: str, **options: object) -> dict[str, Any]:
-    return {"kv_connector": name, "kv_role": "kv_both", "kv_connector_extra_config": options}
 
 
 class FirstToken:
@@ -34,21 +30,17 @@ class FirstToken:
         self.load_rates: dict[str, Row] = {}
         self.dropped_save_tokens = 0
 
-    @contextmanager
-    def _engines(self, **contenders: Contender) -> Iterator[list[Engine]]:
-        engines = [
-            Engine(self._folder / f"{name}.log", env, self._model, max(self._lengths), transfer)
-            for name, (transfer, env) in contenders.items()
-        ]
-        try:
-            for engine in engines:
-                engine.receive()
-            yield engines
-        finally:
-            for engine in engines:
-                engine.ask_to_stop()
-            for engine in engines:
-                engine.join()
+    def _engines(self, **contenders: Contender) -> AbstractContextManager[list[Engine]]:
+        longest = max(self._lengths)
+        arguments = {
+            "model": str(self._model),
+            "max_model_len": longest + 256,
+            "block_size": geometry.BLOCK_SIZE,
+            "max_num_seqs": 64,
+            "kv_cache_memory_bytes": (longest + 4096) * geometry.TOKEN_BYTES,
+        }
+        setups = {name: Setup(arguments, *each) for name, each in contenders.items()}
+        return side_by_side(self._folder, setups)
 
     def _measure(self, name: str, sample: Callable[[int, int], float]) -> None:
         runs = range(_WARM_UPS + self._repeats)
@@ -71,9 +63,8 @@ class FirstToken:
             milliseconds = _hit(engine, length, run, seed)
             new = engine.call("totals") - before
             # vLLM counts a hit when it is promised; this counts what passed its checksum.
-            assert new["loaded_tokens"] == length - geometry.BLOCK_SIZE, (length, new)
-            loaded_bytes = new["loaded_tokens"] * geometry.TOKEN_BYTES
-            rates[length].append(loaded_bytes / new["load_microseconds"] / 1000)
+            assert new["loaded_bytes"] == (length - geometry.BLOCK_SIZE) * geometry.TOKEN_BYTES
+            rates[length].append(new["loaded_bytes"] / new["load_microseconds"] / 1000)
             return milliseconds
 
         self._measure(name, sample)
@@ -83,10 +74,10 @@ class FirstToken:
         with (
             our_pool(self._folder / "pool"),
             self._engines(
-                ours=(_connector("KVPoolConnector"), {}),
-                ours_sync=(_connector("KVPoolConnector", load_async=False), {}),
+                ours=(connector("KVPoolConnector"), {}),
+                ours_sync=(connector("KVPoolConnector", load_async=False), {}),
                 offloading=(
-                    _connector("OffloadingConnector", cpu_bytes_to_use=self._peer_bytes),
+                    connector("OffloadingConnector", cpu_bytes_to_use=self._peer_bytes),
                     {},
                 ),
             ) as (ours, ours_sync, offloading),
@@ -101,7 +92,7 @@ class FirstToken:
             self.dropped_save_tokens = ours.call("totals")["dropped_save_tokens"]
 
     def run_baselines(self) -> None:
-        peer = partial(_connector, "MooncakeStoreConnector")
+        peer = partial(connector, "MooncakeStoreConnector")
         with (
             peer_pool(self._folder / "default", self._peer_bytes, {}) as default_environment,
             peer_pool(self._folder / "tuned", self._peer_bytes, PEER_TUNING) as tuned_environment,

@@ -1,6 +1,7 @@
 """The shape of Llama-3.1-8B, which is all that timing needs of a model."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 CONFIG = {
@@ -22,7 +23,8 @@ BLOCK_SIZE = 64  # The default of vLLM 0.36.
 TOKEN_BYTES = LAYERS * KV_HEADS * HEAD_SIZE * 2 * 2
 
 
-def save_model(folder: Path) -> None:
+def save_model(folder: Path, config: Mapping[str, object] = CONFIG) -> Path:
     """For `--load-format=dummy`."""
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(CONFIG))
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import pools
 from tests.support.checkpoints import HAS_GPU, prompt, save_llama
-from tests.support.engines import BLOCK, assert_same, run_engine, transfer_config
+from tests.support.engines import BLOCK, EXTENSIBLE, assert_same, run_engine, transfer_config
 
 # Past, at and just past a boundary of the default 256-token chunks.
 HITS = {522: 512, 768: 768 - BLOCK, 1025: 1024}
@@ -58,7 +58,7 @@ def test_a_new_process_gets_the_result_of_a_local_hit(
     moved = shutil.copytree(model, tmp_path / "same-weights-elsewhere")
     transfer = transfer_config("kv_consumer", load_async=load_async, **options)
     steps = [["totals"], *GENERATE, ["totals"], ["describe"]]
-    _, *results, totals, engine = run_engine(moved, transfer, steps, pool_dir)
+    _, *results, totals, engine = run_engine(moved, transfer, steps, pool_dir, **EXTENSIBLE)
     assert [result["cached"] for result in results] == list(HITS.values())
     assert (totals["loaded_tokens"], totals[route]) == (sum(HITS.values()), 2 + 3 + 4)
     for result, expected in zip(results, no_pool["local_hit"], strict=True):
@@ -103,7 +103,7 @@ def test_corruption_sleep_and_new_weights(model, tmp_path, load_async):
     }
     transfer = transfer_config(load_async=load_async, pool_size=pools.POOL_SIZE)
     steps = [step for scene in scenes.values() for step in scene]
-    results = iter(run_engine(model, transfer, steps, enable_sleep_mode=HAS_GPU))
+    results = iter(run_engine(model, transfer, steps, enable_sleep_mode=HAS_GPU, **EXTENSIBLE))
     seen = {name: [next(results) for _ in scene][-1] for name, scene in scenes.items()}
 
     assert_same(seen["corrupted"], seen["recomputed"])

@@ -1,11 +1,15 @@
 """Each kind of model on a real engine: a new process gets from the pool what a local hit gives."""
 
+from contextlib import closing
+
+import httpx
 import pytest
 
 from tests.support import pools
-from tests.support.checkpoints import HAS_GPU, prompt
+from tests.support.checkpoints import HAS_GPU, prompt, save_llama, save_tokenizer
 from tests.support.engines import BLOCK, assert_same, run_engine, transfer_config
 from tests.support.kinds import KINDS
+from tests.support.servers import MODEL_NAME, Server
 
 TOKENS = prompt(522)
 OTHER_CONTEXT = [*TOKENS[:470], *prompt(10, seed=1), *TOKENS[480:]]
@@ -57,3 +61,26 @@ def test_two_ranks_hand_off_to_one_and_one_to_two(model):
     # Ranks add up their shares in another order.
     assert_same(from_one, on_one, tolerance=0.1 if HAS_GPU else 1e-3)
     assert_same(from_two, on_two, tolerance=0.1 if HAS_GPU else 1e-3)
+
+
+@pytest.mark.two_devices
+def test_data_parallel_ranks_share(tmp_path, pool_dir):
+    model = save_tokenizer(save_llama(tmp_path / "model"))
+    transfer = transfer_config(pool_size=pools.POOL_SIZE)
+    arguments = ["--data-parallel-size=2", "--api-server-count=1"]
+    body = {"model": MODEL_NAME, "prompt": TOKENS, "max_tokens": 6, "temperature": 0, "logprobs": 0}
+
+    def complete(rank):
+        headers = {"X-data-parallel-rank": str(rank)}
+        url = f"{server.url}/v1/completions"
+        reply = httpx.post(url, json=body, headers=headers, timeout=60, trust_env=False).json()
+        cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return cached, reply["choices"][0]["logprobs"]["token_logprobs"]
+
+    with closing(Server(model, transfer, pool_dir, tmp_path / "log", arguments)) as server:
+        server.await_start()
+        complete(0)
+        pools.wait_until(lambda: server.totals()["saved_tokens"] == 512)
+        local, loaded = complete(0), complete(1)
+        assert local[0] == loaded[0] == server.totals()["loaded_tokens"] == 512
+        assert loaded[1] == pytest.approx(local[1], abs=1e-5)

@@ -1,11 +1,19 @@
-"""Each kind of request on a real engine: a hit when all is equal, and none when anything differs."""
+"""Each kind of request on a real engine: a hit when all is equal, and none when not."""
 
 import json
 
 import pytest
 
 from tests.support import pools
-from tests.support.checkpoints import HAS_GPU, IMAGE_TOKEN, prompt, save_adapter, save_llava
+from tests.support.checkpoints import (
+    HAS_GPU,
+    IMAGE_TOKEN,
+    prompt,
+    save_adapter,
+    save_llama,
+    save_llava,
+    save_tokenizer,
+)
 from tests.support.engines import assert_same, run_engine, transfer_config
 
 TOKENS = prompt(522)
@@ -106,9 +114,10 @@ def test_embeddings_salts_prompt_logprobs_and_several_answers(model):
 
 
 @pytest.mark.parametrize(("task", "hit"), [("embed", 512), ("token_embed", 0)])
-def test_pooling_gives_what_it_gives_without_a_pool(model, task, hit):
-    step = ["embed", TOKENS, task]
+def test_pooling_gives_what_it_gives_without_a_pool(tmp_path, task, hit):
+    model, step = save_tokenizer(save_llama(tmp_path / "model")), ["embed", TOKENS, task]
     arguments = {"runner": "pooling", "convert": "embed", "pooler_config": {"task": task}}
+    arguments["skip_tokenizer_init"] = False
     _, expected = run_engine(model, None, [step, step], **arguments)
     run_engine(model, TRANSFER, [step], **arguments)
     (seen,) = run_engine(model, TRANSFER, [step], **arguments)

@@ -1,7 +1,9 @@
 """Small generated checkpoints, whose output depends on every token of the context."""
 
+import functools
 import json
 import random
+import re
 
 import torch
 
@@ -26,14 +28,18 @@ SMALL_MODEL = {
 def save_model(folder, family, seed=0, edit=None, **shape):
     """`edit` changes the tensors, given by name."""
     import transformers
-    from safetensors.torch import load_file, save_file
 
     torch.manual_seed(seed)
     model_class = getattr(transformers, f"{family}ForCausalLM")
     model_class(model_class.config_class(**SMALL_MODEL | shape)).save_pretrained(folder)
-    if edit:
-        tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
-        save_file(edit(tensors), folder / "model.safetensors", {"format": "pt"})
+    return _edited(folder, edit) if edit else folder
+
+
+def _edited(folder, edit):
+    from safetensors.torch import load_file, save_file
+
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    save_file(edit(tensors), folder / "model.safetensors", {"format": "pt"})
     return folder
 
 
@@ -100,7 +106,9 @@ def save_llava(folder):
     )
     torch.manual_seed(0)
     transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
-    return folder
+    # vLLM expects the names that published checkpoints have.
+    published = functools.partial(re.sub, r"vision_tower\.(?!vision)", "vision_tower.vision_model.")
+    return _edited(folder, lambda tensors: {published(k): v for k, v in tensors.items()})
 
 
 def prompt(length, seed=0):

@@ -22,12 +22,14 @@ _ARGUMENTS = {
     "block_size": BLOCK,
 }
 if HAS_GPU:
-    # No cache size is given, since that would turn off the extensible cache.
-    _ARGUMENTS |= {"dtype": "bfloat16", "gpu_memory_utilization": 0.2}
+    _ARGUMENTS |= {"dtype": "bfloat16", "gpu_memory_utilization": 0.05}
+    _ARGUMENTS |= {"kv_cache_memory_bytes": 512 << 20}
     _ENVIRONMENT = {}
 else:
     _ARGUMENTS |= {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 128 << 20}
     _ENVIRONMENT = {"TORCH_COMPILE_DISABLE": "1"}
+# vLLM's default on CUDA. Such an engine cannot start while another one allocates or frees.
+EXTENSIBLE = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.2} if HAS_GPU else {}
 # Importing vLLM takes longer than starting a small engine.
 _PROCESSES = multiprocessing.get_context("spawn" if HAS_GPU else "forkserver")
 _PROCESSES.set_forkserver_preload(

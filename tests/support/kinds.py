@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from tests.support.checkpoints import HAS_GPU, SMALL_MODEL, save_llama, save_model
+from tests.support.engines import EXTENSIBLE
 
 MENDED_WORKER = {} if HAS_GPU else {"worker_cls": "tests.support.cpu_worker.Worker"}
 _WINDOWED = {"sliding_window": 100, "layer_types": ["sliding_attention", "full_attention"] * 2}
@@ -124,6 +125,7 @@ KINDS = {
     ),
     "Mamba hybrid": Kind(granite, MENDED_WORKER),
     "linear attention": Kind(qwen3_5, _LINEAR),
+    "hybrid in an extensible cache": Kind(qwen3_5, _LINEAR | EXTENSIBLE, needs_gpu=True),
     "MLA": Kind(deepseek, _LATENT),
     "fp8": Kind(
         arguments={"kv_cache_dtype": "fp8", "attention_backend": "TRITON_ATTN"}, needs_gpu=True
@@ -132,6 +134,6 @@ KINDS = {
     "EAGLE": Kind(drafter="eagle"),
     "MTP": Kind(save_mimo, drafter="mtp"),
     "EAGLE on a windowed hybrid": Kind(gemma3, drafter="eagle"),
-    "n-gram on linear attention": Kind(qwen3_5, _LINEAR, drafter="ngram"),
+    "n-gram on linear attention": Kind(qwen3_5, _LINEAR, drafter="ngram", needs_gpu=True),
     "pipeline": Kind(gemma3, {"pipeline_parallel_size": 2} | MENDED_WORKER, devices=2),
 }

@@ -145,7 +145,7 @@ class Rig:
         self.runners = [each._runner for half in self._halves[:-1] for each in half]
         self.runner = self._halves[0][self._ours]._runner
         self.planner = self._halves[-1][self._ours]._planner
-        self.format = self.runner._holdings.shards[0].format
+        self.format = self.format_of(0)
         self.object_bytes = self.format.object_bytes
         self.forward = Forward(layers, checkpoint_name(model))
         self.outcomes = {}
@@ -255,14 +255,18 @@ class Rig:
         with pools.connect() as session:
             return session.exists(self.keys(tokens, group=group))
 
-    def before_next_load(self, action):
+    def format_of(self, group):
+        return next(each.format for each in self.runner._holdings.shards if each.group == group)
+
+    def before_next_load(self, action, of=None):
         """Act between a lookup and its load."""
         loader = self.runner._loader
 
-        def submit(*arguments):
-            del loader.submit
-            action()
-            return loader.submit(*arguments)
+        def submit(loads, *arguments):
+            if of is None or of.request_id in [load.request_id for load in loads]:
+                del loader.submit
+                action()
+            return type(loader).submit(loader, loads, *arguments)
 
         loader.submit = submit
 

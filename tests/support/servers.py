@@ -72,7 +72,10 @@ class Server:
     def metrics(self):
         page = httpx.get(f"{self.url}/metrics", trust_env=False).raise_for_status().text
         samples = re.findall(r"^vllm:(\w+)\{.*\} (\S+)$", page, re.MULTILINE)
-        return {name: float(value) for name, value in samples}
+        by_name = Counter()
+        for name, value in samples:  # One for each data-parallel rank.
+            by_name[name] += float(value)
+        return by_name
 
     def totals(self):
         """The connector's own counts."""

@@ -74,20 +74,20 @@ class CudaStream:
         on_host, on_device = (each[: len(table)] for each in tables)
         rows: Words = on_host.numpy()
         rows[:] = table
-        if model_is_idle:
-            programs, by_dma = _PROGRAMS_ALONE, self._suits_dma(table)
-        else:
-            tile_bytes = min(int(table[0, SIZE]), triton_kernel.TILE_BYTES)
+        largest, programs, by_dma = int(table[:, SIZE].max()), _PROGRAMS_ALONE, table[:0]
+        if not model_is_idle:
+            tile_bytes = min(largest, triton_kernel.TILE_BYTES)
             programs = min(_BYTES_IN_FLIGHT // tile_bytes, _MAX_PROGRAMS_BESIDE_MODEL)
-            by_dma = np.zeros(len(table), bool)
-        # The kernel only sums those pages, where they have arrived.
-        rows[by_dma, SOURCE], rows[by_dma, TARGET] = table[by_dma, TARGET], 0
+        elif largest >= _MIN_DMA_BYTES:
+            by_dma = table[chosen := self._suits_dma(table)]
+            # The kernel only sums those pages, where they have arrived.
+            rows[chosen, SOURCE], rows[chosen, TARGET] = by_dma[:, TARGET], 0
         done = torch.cuda.Event(blocking=True)
         # Inference mode, because vLLM may have been in it when the tables were made.
         with torch.inference_mode(), torch.cuda.stream(stream):
             on_device.copy_(on_host, non_blocking=True)
-            if by_dma.any():
-                _start_dma(table[by_dma], stream)
+            if len(by_dma):
+                _start_dma(by_dma, stream)
             triton_kernel.launch(on_device, programs)
             on_host.copy_(on_device, non_blocking=True)
             done.record()

@@ -22,6 +22,9 @@ from vllm_kvpool.worker.shard import Shard
 
 # How far a queue of loads may fall behind computing the same tokens.
 _SLACK_SECONDS = 1.0
+# The link is idle while the first batch is planned, so batches start small and grow.
+_FIRST_BATCH_BYTES = 32 << 20
+_GROWTH = 3
 
 
 class _Wanted:
@@ -157,8 +160,9 @@ class Loader(Mover):
     def _in_place(self, session: PinnedSession, wanted: _Wanted) -> Iterator[_Batch]:
         """Batches that can be read where they lie. Other stored chunks go to `elsewhere`."""
         size, limit = wanted.format.object_bytes, wanted.format.batch_chunks
-        for first in range(0, len(wanted.keys), limit):
-            offsets = session.locate(wanted.keys[first : first + limit], size)
+        first, count = 0, min(limit, -(-_FIRST_BATCH_BYTES // size))
+        while keys := wanted.keys[first : first + count]:
+            offsets = session.locate(keys, size)
             objects = np.zeros(len(offsets), np.uint64)
             if self._segment is not None:
                 objects = self._segment.addresses(offsets, size)
@@ -167,6 +171,7 @@ class Loader(Mover):
             if len(here := np.flatnonzero(objects)):
                 self._counters.add(chunks_read_in_place=len(here))
                 yield _Batch(wanted, first + here, objects[here])
+            first, count = first + count, min(limit, count * _GROWTH)
 
     def _fetched(self, session: PinnedSession, wanted: _Wanted) -> Iterator[_Batch]:
         """Batches brought into staging, each valid until the next is asked for."""
