@@ -10,6 +10,9 @@ from prometheus_client import REGISTRY
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory, KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorProm
+from vllm.model_executor.layers.attention.prefill_prefix_lm_attention import (
+    PrefillPrefixLMAttention,
+)
 
 import vllm_kvpool
 from tests.support.caches import BLOCK, IS_OLD_VLLM, Shape
@@ -135,6 +138,7 @@ def test_a_bad_option_is_reported_before_the_model_loads():
         ({"shape": Shape(tensor_ranks=2), "store_tp_size": 3}, "must be a multiple of 2"),
         ({"shape": Shape(("state", "full")), "store_tp_size": 2}, "cannot divide .* Mamba"),
         ({"layout": "LBNHC", "store_tp_size": 2}, "VLLM_KV_CACHE_LAYOUT=LBHNC"),
+        ({"engine": {"hf_overrides": {"is_causal": False}}}, "non-causal"),
         ({"shape": Shape(("ring", "full"))}, "CircularBuffer cache"),
         ({"engine": {"load_format": "sharded_state"}}, "load_format=sharded_state"),
     ],
@@ -159,6 +163,14 @@ def test_refused_where_the_rig_cannot_go(make_rig, monkeypatch, section, name, v
     rig = make_rig(shape=Shape(("state", "full"), tensor_ranks=2))
     setattr(getattr(rig.config, section), name, value)
     with pytest.raises(SetupError, match=reason):
+        KVPoolConnector(rig.config, KVConnectorRole.WORKER, rig.cache)
+
+
+def test_a_layer_that_attends_to_later_tokens_is_refused(make_rig, monkeypatch):
+    rig = make_rig()
+    layer = PrefillPrefixLMAttention.__new__(PrefillPrefixLMAttention)
+    monkeypatch.setitem(rig.config.compilation_config.static_forward_context, "layer", layer)
+    with pytest.raises(SetupError, match="non-causal"):
         KVPoolConnector(rig.config, KVConnectorRole.WORKER, rig.cache)
 
 

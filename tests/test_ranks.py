@@ -57,6 +57,12 @@ def test_a_failed_load_of_one_rank_recomputes_that_request_alone(make_rig, shape
     assert make_rig(shape=shape).run(prompt(700)).computed == 700 - 640
 
 
+def test_ranks_count_as_copies_only_if_no_layer_can_have_more_heads(make_rig):
+    engine = {"hf_overrides": {"swa_num_key_value_heads": 4}}
+    rig = make_rig(shape=Shape(heads=1, tensor_ranks=4), engine=engine)
+    assert len(rig.catalog.groups[0].shards) == 4
+
+
 def test_stages_with_different_groups(make_rig):
     shape = Shape(("full", "full", "window", "state"), tensor_ranks=2, stages=2)
     make_rig(shape=shape).run(TOKENS)

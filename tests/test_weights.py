@@ -18,7 +18,7 @@ class Extension:
         pass
 
 
-def start_worker(rig):
+def start_worker(rig, secondary_weights=()):
     """With the bodies of its calls left out, since the rig has no weights."""
 
     def reload_weights(weights_iterator=None, weights_path=None, is_checkpoint_format=True):
@@ -28,6 +28,7 @@ def start_worker(rig):
         rig.forward.weights = checkpoint_name(rig.config.model_config.model)
 
     model = torch.nn.Module()
+    model.secondary_weights = secondary_weights
     model.load_weights = lambda weights: set()
     worker = Worker.__new__(type("ExtendedWorker", (Worker, Extension), {}))
     worker.model_runner = SimpleNamespace(get_model=lambda: model)
@@ -61,6 +62,15 @@ def make_engine(make_rig, monkeypatch):
 
 def reset(rig):
     assert rig.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
+
+
+def test_a_model_with_a_second_checkpoint_shares_with_no_other(make_rig):
+    rig = make_rig()
+    rig.run(prompt(200))
+    start_worker(rig, secondary_weights=["an audio tower"])
+    rig.planner.expect_news()
+    reset(rig)
+    assert rig.run(prompt(200)).computed == 200
 
 
 CHANGES = {

@@ -11,7 +11,7 @@ from vllm_kvpool import compat
 from vllm_kvpool.compat.cache_groups import CacheGroup, Reach, is_plain
 from vllm_kvpool.config import ConnectorSettings
 from vllm_kvpool.errors import SetupError
-from vllm_kvpool.keys.identity import models, takes_media
+from vllm_kvpool.keys.identity import takes_media
 from vllm_kvpool.log import logger
 
 _IDENTIFIABLE_LOAD_FORMATS = frozenset(
@@ -92,8 +92,8 @@ def _engine_reasons(config: VllmConfig, settings: ConnectorSettings) -> Iterator
 
 def _model_reasons(config: VllmConfig) -> Iterator[str]:
     model = config.model_config
-    if model.is_diffusion:
-        yield "diffusion models (a prefix's KV depends on what follows it)"
+    if model.is_diffusion or compat.looks_ahead(config):
+        yield "diffusion and non-causal models (a prefix's KV depends on what follows it)"
     if model.runner_type == "pooling" and not model.is_prefix_caching_supported:
         yield "this kind of pooling (it needs every token computed)"
     has_no_caches = not config.cache_config.enable_prefix_caching and takes_media(model)
@@ -102,7 +102,7 @@ def _model_reasons(config: VllmConfig) -> Iterator[str]:
             "multimodal input with both the prefix cache and the processor cache off (vLLM then "
             "names an image by its request's number, not by its content)"
         )
-    for _, load in models(config):
+    for _, load in compat.models(config):
         if str(load.load_format) not in _IDENTIFIABLE_LOAD_FORMATS:
             yield f"load_format={load.load_format} (the weights' identity cannot be known)"
 
@@ -120,7 +120,5 @@ def _cache_reasons(config: VllmConfig, group: CacheGroup) -> Iterator[str]:
         mode = getattr(spec, "kv_quant_mode", None)
         if mode and not mode.name.startswith(_SELF_CONTAINED_QUANTISATIONS):
             yield f"a KV cache quantised as {mode.name} (keys may not cover its scales)"
-        if getattr(spec, "non_causal", False):
-            yield "non-causal attention (a prefix's KV depends on what follows it)"
         if type(spec).__name__ == "HiddenStateCacheSpec":
             yield "the extraction of hidden states (it needs every token computed)"

@@ -1,5 +1,6 @@
 """The rig's KV caches, planned by vLLM for any mix of layers and any number of workers."""
 
+import copy
 import itertools
 from dataclasses import dataclass
 
@@ -54,6 +55,11 @@ class Shape:
         parallel.pipeline_parallel_size = self.stages
         parallel.decode_context_parallel_size = self.context_ranks
         parallel.world_size = len(self.places)
+        model = config.model_config
+        model.hf_config = model.hf_text_config = copy.copy(model.hf_config)
+        model.model_arch_config = copy.copy(model.model_arch_config)
+        model.hf_config.num_key_value_heads = self.heads
+        model.model_arch_config.total_num_kv_heads = self.heads
         if "state" in self.layers:
             config.cache_config.mamba_block_size = BLOCK
             if IS_OLD_VLLM:
@@ -72,7 +78,7 @@ def _layer(kind, shape, config):
     name, parameters = _KINDS[kind]
     # vLLM gives thinner layers longer blocks, so that all pages are equal.
     page = {"block_size": BLOCK, "head_size": HEAD_SIZE // (2 if "thin" in kind else 1)}
-    page |= {"num_kv_heads": heads, "max_tp_shards": shape.heads, "dtype": dtype}
+    page |= {"num_kv_heads": heads, "dtype": dtype}
     if IS_OLD_VLLM:
         return getattr(interface, f"{name}Spec")(**page, **parameters)
     manager = getattr(managers, f"{name}Manager")

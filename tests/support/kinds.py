@@ -135,5 +135,8 @@ KINDS = {
     "MTP": Kind(save_mimo, drafter="mtp"),
     "EAGLE on a windowed hybrid": Kind(gemma3, drafter="eagle"),
     "n-gram on linear attention": Kind(qwen3_5, _LINEAR, drafter="ngram", needs_gpu=True),
+    "fewer heads than ranks": Kind(
+        partial(save_llama, num_key_value_heads=1), {"tensor_parallel_size": 2}, devices=2
+    ),
     "pipeline": Kind(gemma3, {"pipeline_parallel_size": 2} | MENDED_WORKER, devices=2),
 }

@@ -88,6 +88,25 @@ def configured_at_ns(config: VllmConfig) -> int:
     return int(config.instance_id.split("_")[0])  # Ray adds the data-parallel rank.
 
 
+def models(config: VllmConfig) -> list[tuple[ModelConfig, LoadConfig]]:
+    """The model, and its drafter if that has weights."""
+    found, drafter = [(config.model_config, config.load_config)], config.speculative_config
+    if drafter and drafter.draft_model_config not in (None, drafter.target_model_config):
+        found.append((drafter.draft_model_config, drafter.draft_load_config or config.load_config))
+    return found
+
+
+def looks_ahead(config: VllmConfig) -> bool:
+    """Whether a prompt's tokens attend to later ones. Only a worker sees the layers."""
+    from vllm.model_executor.layers.attention.prefill_prefix_lm_attention import (
+        PrefillPrefixLMAttention,
+    )
+
+    layers = config.compilation_config.static_forward_context.values()
+    is_causal = getattr(config.model_config.hf_text_config, "is_causal", True)
+    return not is_causal or any(isinstance(layer, PrefillPrefixLMAttention) for layer in layers)
+
+
 def checkpoint_files(model: ModelConfig, load: LoadConfig) -> list[Path]:
     """The files that vLLM's default loader reads, chosen by that loader."""
     from vllm.model_executor.model_loader.default_loader import DefaultModelLoader

@@ -5,8 +5,8 @@ import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from vllm.utils.import_utils import resolve_obj_by_qualname
@@ -97,10 +97,7 @@ def watch_adapters(watcher: AdapterWatcher) -> None:
         load = manager_class._load_adapter
 
         def watched_load(manager: Any, lora_request: Any) -> Any:
-            with ExitStack() as stack:
-                for reference in _adapter_watchers:
-                    if (each := reference()) is not None:
-                        stack.enter_context(each(lora_request))
+            with _entered(_adapter_watchers, lora_request):
                 return load(manager, lora_request)
 
         manager_class._load_adapter = watched_load
@@ -121,24 +118,41 @@ def _effects(parallel_config: Any) -> dict[str, Callable[..., Effect]]:
 def _watch_instance(worker: Any) -> None:
     for name, effect_of in _effects(worker.parallel_config).items():
         _watch(worker, name, effect_of)
-    _watch(worker.get_model(), "load_weights", _alters)
+    model = worker.get_model()
+    if getattr(model, "secondary_weights", None) and not _is_watched(model.load_weights):
+        with _entered(_watchers, "a second checkpoint", Effect.ALTERS_WEIGHTS):
+            pass  # It has been read already, and no digest covers it.
+    _watch(model, "load_weights", _alters)
+
+
+def _is_watched(method: object) -> bool:
+    return hasattr(method, "kvpool_watches")
+
+
+@contextmanager
+def _entered(watchers: Sequence[weakref.WeakMethod[Any]], *arguments: object) -> Iterator[None]:
+    with ExitStack() as stack:
+        for reference in watchers:
+            if (watcher := reference()) is not None:
+                stack.enter_context(watcher(*arguments))
+        yield
 
 
 def _watch(owner: object, name: str, effect_of: Callable[..., Effect]) -> None:
     method = getattr(owner, name)
-    if hasattr(method, "kvpool_watches"):
+    if _is_watched(method):
         return  # The handshake is repeated at each wake-up.
 
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            # A reload calls load_weights, which then is no news.
-            for reference in [] if _calls_under_way else _watchers:
-                if (watcher := reference()) is not None:
-                    stack.enter_context(watcher(name, effect_of(*args, **kwargs)))
+        if _calls_under_way:
+            return method(*args, **kwargs)  # A reload calls load_weights, which then is no news.
+        with _entered(_watchers, name, effect_of(*args, **kwargs)):
             _calls_under_way.append(name)
-            stack.callback(_calls_under_way.pop)
-            return method(*args, **kwargs)
+            try:
+                return method(*args, **kwargs)
+            finally:
+                _calls_under_way.pop()
 
     wrapper.__dict__["kvpool_watches"] = True
     setattr(owner, name, wrapper)

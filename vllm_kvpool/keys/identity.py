@@ -16,6 +16,7 @@ from vllm import envs
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 
 from vllm_kvpool import compat
+from vllm_kvpool.compat import models
 from vllm_kvpool.compat.weight_calls import Effect
 from vllm_kvpool.keys.weights import changed_since, digest_files
 from vllm_kvpool.log import logger
@@ -23,7 +24,17 @@ from vllm_kvpool.log import logger
 # These say where a checkpoint lies and what wrote it, not what it computes.
 _INCIDENTAL_FIELDS = frozenset({"_name_or_path", "_commit_hash", "transformers_version"})
 # Other kinds of RoPE, such as LongRoPE, choose their frequencies by max_model_len.
-_LENGTH_FREE_ROPE = frozenset({"default", "linear", "llama3", "yarn"})
+_LENGTH_FREE_ROPE = frozenset(
+    {
+        "default",
+        "linear",
+        "llama3",
+        "yarn",
+        "proportional",
+        "deepseek_yarn",
+        "deepseek_llama_scaling",
+    }
+)
 _PROCESSING_OPTIONS = (
     *("mm_processor_kwargs", "media_io_kwargs", "mm_device_do_normalize", "mm_encoder_attn_dtype"),
     *("mm_encoder_fp8_scale_path", "video_pruning_rate", "video_pruning_method"),
@@ -83,14 +94,6 @@ class EngineIdentity:
 def combine(identities: set[str]) -> str:
     """An engine's identity, from its workers'. Those of one pipeline stage are equal."""
     return hashlib.sha256(" ".join(sorted(identities)).encode()).hexdigest()[:32]
-
-
-def models(config: VllmConfig) -> list[tuple[ModelConfig, LoadConfig]]:
-    """The model, and its drafter if that has weights."""
-    found, drafter = [(config.model_config, config.load_config)], config.speculative_config
-    if drafter and drafter.draft_model_config not in (None, drafter.target_model_config):
-        found.append((drafter.draft_model_config, drafter.draft_load_config or config.load_config))
-    return found
 
 
 def _as_json(value: object) -> object:

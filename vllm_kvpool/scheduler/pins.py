@@ -42,7 +42,9 @@ class BlockPins:
 
     def release(self, job_id: int) -> None:
         block_ids = self._jobs.pop(job_id)
-        self._pins -= Counter(block_ids)
+        self._pins.subtract(block_ids)
+        for block_id in {block_id for block_id in block_ids if not self._pins[block_id]}:
+            del self._pins[block_id]
         self._let_go(block_ids)
 
     def _hold(self, block_ids: list[int]) -> None:
