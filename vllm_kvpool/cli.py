@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import resource
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -111,6 +112,9 @@ def _proxy(options: dict[str, Any]) -> None:
 def main() -> None:
     options = vars(_parser().parse_args())
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    # Each proxied stream and each chunk in transit takes descriptors; the usual limit is 1,024.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
         options.pop("run")(options)
     except (SetupError, PoolError) as error:

@@ -6,7 +6,6 @@ late. In a process of its own, none of that reaches an engine.
 
 import ipaddress
 import os
-import resource
 import signal
 import socket
 from collections.abc import Callable
@@ -35,9 +34,6 @@ _MAX_LOG_BYTES = 8 << 20
 def serve(settings: ServerSettings, on_ready: Callable[[], object]) -> NoReturn:
     """Run until a signal or the idle time-out, and end the process."""
     os.umask(0o077)
-    # Mooncake never closes its idle connections to a host that has left the cluster.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     files = ServerFiles(settings.listen or settings.master_server_address)
     os.chdir("/")
     with ExitStack() as stack:

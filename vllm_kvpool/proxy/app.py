@@ -1,7 +1,6 @@
 """The proxy's process: its port, its connections and its end."""
 
 import asyncio
-import resource
 import socket
 from collections.abc import AsyncIterator
 
@@ -58,9 +57,6 @@ def _listen(host: str, port: int) -> socket.socket:
 
 def run(settings: ProxySettings) -> None:
     """Serve until SIGINT or SIGTERM."""
-    # A stream takes two descriptors, and the usual soft limit is 1,024.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     listener = _listen(settings.host, settings.port)
     logger.info("The proxy listens on %s port %d", settings.host, settings.port)
     web.run_app(
