@@ -6,14 +6,19 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import closing
+from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.support import pools
+from tests.support.hosts import THERE, SecondHost, call_on_a_new_host
 from vllm_kvpool.config import PoolSettings
 from vllm_kvpool.errors import PoolError, SetupError
 from vllm_kvpool.pool import launch, network, wire
+from vllm_kvpool.pool.client import Session
+from vllm_kvpool.pool.directory import ServerFiles
 from vllm_kvpool.pool.memory import available_bytes, choose_pool_bytes
 
 SETTINGS = PoolSettings.parse({"pool_size": pools.POOL_SIZE})
@@ -158,6 +163,40 @@ def test_hosts_of_a_cluster_read_their_own_chunks_in_place_and_others_by_get(tmp
             member.terminate()
             pools.wait_until(lambda: pools.is_gone(member))
             assert session.exists(["here"]) == [False]
+
+
+def test_a_host_that_has_left_costs_no_descriptors(tmp_path, pool_dir):
+    master = f"127.0.0.1:{network.free_ports(1)[0]}"
+    pools.serve(f"--listen={master}", pool_size="16MiB")
+    pools.serve(f"--master-server-address={master}", directory=tmp_path / "member")
+    (head,), (member,) = pools.servers(pool_dir), pools.servers(tmp_path / "member")
+    ports = pools.listening_ports(member)
+    keys = [str(index) for index in range(32)]
+    with pools.connect(master, len(keys) * SIZE) as session:
+        data = put(session, *keys)  # Half of them overflow, so writers connect as readers do.
+        assert wire.ELSEWHERE in session.locate(keys, SIZE)
+        ctypes.memset(session.staging_address, 0, len(data))
+        assert all(session.get(keys, SIZE))
+        assert ctypes.string_at(session.staging_address, len(data)) == data
+    member.kill()
+    pools.wait_until(lambda: pools.is_gone(member))
+    assert not [each for each in head.net_connections() if each.raddr and each.raddr.port in ports]
+
+
+def fetch_many_small_objects():
+    """From a second host, with far fewer ports than objects. Returns how many came."""
+    there, master = SecondHost().prefix, f"{THERE}:50051"
+    Path("/proc/sys/net/ipv4/ip_local_port_range").write_text("40000 40499")
+    pools.serve(f"--listen={master}", directory=f"{os.environ['KVPOOL_DIR']}-there", prefix=there)
+    pools.serve(f"--master-server-address={master}", pool_size=0)
+    keys = [str(index) for index in range(2000)]
+    with closing(Session(ServerFiles(master), len(keys) * 4096)) as session:
+        put(session, *keys, size=4096)
+        return sum(session.get(keys, 4096))
+
+
+def test_a_connection_for_each_object_does_not_use_up_the_ports():
+    assert call_on_a_new_host(fetch_many_small_objects) == 2000
 
 
 def test_a_directory_that_others_control_is_refused(pool_dir, monkeypatch):

@@ -11,8 +11,6 @@ from collections import Counter
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-import psutil
-
 from tests.soak.faults import Cluster
 from tests.soak.traffic import MEAN_TOKENS, Reference, Traffic
 from tests.support import pools
@@ -25,7 +23,6 @@ DTYPE, VALUE_BYTES = ("bfloat16", 2) if HAS_GPU else ("float32", 4)
 CONVERSATIONS, CLIENTS = (384, 16) if HAS_GPU else (144, 4)
 LOCAL_CACHE_TOKENS = CLIENTS * 1536
 CHUNK = 256
-STALE = "sockets that the other side has closed"
 RECOVERY_SECONDS = 15
 # Shorter runs are mostly warm-up.
 MIN_SAMPLES_FOR_LEVELS = 12
@@ -37,9 +34,7 @@ def usage(processes):
         memory = each.memory_info()
         total["MiB"] += (memory.rss - memory.shared) >> 20
         total["threads"] += each.num_threads()
-        stale = sum(c.status == psutil.CONN_CLOSE_WAIT for c in each.net_connections("tcp"))
-        total["descriptors"] += each.num_fds() - stale
-        total[STALE] += stale
+        total["descriptors"] += each.num_fds()
     return total
 
 
@@ -101,9 +96,7 @@ def check_levels(samples):
         for kind in first:
             values = [sample[name][kind] for sample in samples]
             early, late = map(statistics.median, (values[quarter : 2 * quarter], values[-quarter:]))
-            # Mooncake keeps up to 32 for each restart of a host, which is two faults in seven.
-            allowed = 32 * quarter if (name, kind) == ("pool server", STALE) else 0.05 * early + 4
-            yield late <= early + allowed, f"{name}, {kind}: {early:.0f}, then {late:.0f}"
+            yield late <= 1.05 * early + 4, f"{name}, {kind}: {early:.0f}, then {late:.0f}"
 
 
 async def soak(traffic, cluster, servers, seconds, interval):

@@ -64,6 +64,12 @@ def servers(directory):
     return found
 
 
+def listening_ports(server):
+    """Its own and its master's."""
+    sockets = [each for owner in (server, *server.children()) for each in owner.net_connections()]
+    return {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN}
+
+
 def is_gone(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE

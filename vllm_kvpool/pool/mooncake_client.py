@@ -21,6 +21,8 @@ _ENVIRONMENT = {
     "MC_RPC_TIMEOUT_MS": "1000",
     "MC_STORE_CLIENT_SETUP_RETRIES": "2",
     "MC_STORE_MEMCPY": "1",
+    # A connection for each object: pooled ones to a host that has left are never closed.
+    "MC_TCP_ENABLE_CONNECTION_POOL": "0",
     "MC_TCP_SLICE_SIZE": str(4 << 20),
     "MC_NUM_TCP_IO_THREADS": "4",
     # A call to a host that has stopped spins on a core until it fails.

@@ -92,6 +92,7 @@ def _join_mooncake(settings: ServerSettings, stack: ExitStack) -> tuple[Store, M
     store = Store(settings, network.own_address_toward(address), address, size)
     if master is None:
         stack.callback(store.close)
+    network.prepare_listeners_for_short_connections()
     if not is_isolated and ipaddress.ip_address(address[0]).is_loopback:
         network.confine_listeners_to_loopback()
         logger.info("Mooncake listens on loopback, where other users of this host can reach it.")
