@@ -79,9 +79,9 @@ def test_a_fault_under_load_costs_a_short_wait_and_heals(
             arguments = [f"--master-server-address={address}"]
     pools.serve(*arguments, directory=directory)
     (server,) = pools.servers(directory)
-    targets = {"master": server.children(), "head": [server, *server.children()]}.get(
-        victim, [server]
-    )
+    targets = [] if victim == "master" else [server]
+    if victim in ("master", "head"):
+        targets.append(pools.master_of(server))
     rig = make_rig(blocks=48, load_async=load_async, engine=NO_LOCAL_CACHE, **options)
     traffic = Traffic(rig)
     traffic.run_until_it_hits()

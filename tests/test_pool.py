@@ -98,7 +98,7 @@ def test_a_pool_goes_away_after_its_last_engine_even_a_killed_one(pool_dir):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], **pipes) as engine:
         server = psutil.Process(int(engine.stdout.readline()))
-        (master,) = server.children()
+        master = pools.master_of(server)
         time.sleep(2.5)
         assert not pools.is_gone(server)
         engine.kill()
@@ -109,7 +109,7 @@ def test_a_pool_goes_away_after_its_last_engine_even_a_killed_one(pool_dir):
 def test_a_killed_server_leaves_nothing_and_can_be_replaced(pool_dir):
     pools.serve()
     (server,) = pools.servers(pool_dir)
-    (master,) = server.children()
+    master = pools.master_of(server)
     assert not any(each.path.startswith("/dev/shm") for each in server.memory_maps())
     server.kill()
     pools.wait_until(lambda: pools.is_gone(master))
@@ -127,7 +127,7 @@ def test_a_server_takes_all_the_descriptors_that_it_may(pool_dir):
 def test_a_killed_master_is_restarted(pool_dir):
     pools.serve()
     (server,) = pools.servers(pool_dir)
-    server.children()[0].kill()
+    pools.master_of(server).kill()
 
     def stores_in_place():
         try:

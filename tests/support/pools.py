@@ -64,6 +64,10 @@ def servers(directory):
     return found
 
 
+def master_of(server):
+    return next(each for each in server.children() if "--rpc_port" in " ".join(each.cmdline()))
+
+
 def listening_ports(server):
     """Its own and its master's."""
     sockets = [each for owner in (server, *server.children()) for each in owner.net_connections()]

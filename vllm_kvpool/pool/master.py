@@ -26,7 +26,7 @@ _TIMINGS = (
 
 
 class Master:
-    def __init__(self, address: tuple[str, int] | None) -> None:
+    def __init__(self, address: tuple[str, int] | None, is_fenced: bool) -> None:
         rpc_port, admin_port = free_ports(2)
         self.address = address or (LOOPBACK, rpc_port)
         host, port = self.address
@@ -41,6 +41,9 @@ class Master:
         self._command += [f"--metrics_host={LOOPBACK}", f"--metrics_port={admin_port}"]
         self._command += ["--enable_metric_reporting=false"]
         self._command += _TIMINGS
+        if is_fenced:
+            # Leaves room in each part: a put that overflows would take a slow, signed connection.
+            self._command += ["--eviction_high_watermark_ratio=0.8"]
         self._start()
 
     def _start(self) -> None:
@@ -54,7 +57,8 @@ class Master:
         deadline = time.monotonic() + _START_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
             with suppress(PoolError):
-                own_address_toward(self.address)
+                # Briefly: behind the fence a closed port is silent, since a refusal is unsigned.
+                own_address_toward(self.address, seconds=0.05)
                 return
             time.sleep(0.02)
         self.close()

@@ -7,7 +7,7 @@ import os
 import socket
 import struct
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -31,8 +31,11 @@ def _unshare_network(with_user_namespace: bool) -> None:
         Path("/proc/self/setgroups").write_text("deny")
         Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
         Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
-    with socket.socket() as control:
+    # Under gVisor loopback is up already, so what counts is whether it works.
+    with socket.socket() as control, suppress(OSError):
         fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        socket.create_connection(listener.getsockname(), timeout=2).close()
 
 
 def enter_private_network() -> bool:
@@ -85,10 +88,10 @@ def free_ports(count: int) -> list[int]:
         return [each.getsockname()[1] for each in held]
 
 
-def own_address_toward(master: tuple[str, int]) -> str:
+def own_address_toward(master: tuple[str, int], seconds: float = 2) -> str:
     """Check that the master listens, and return the address by which it sees this host."""
     try:
-        with socket.create_connection(master, timeout=2) as connection:
+        with socket.create_connection(master, timeout=seconds) as connection:
             return str(connection.getsockname()[0])
     except OSError as error:
         raise PoolError(f"no Mooncake master answers at {master[0]}:{master[1]}: {error}") from None

@@ -81,6 +81,10 @@ class Segment:
     def offset_of(self, replica: Replica) -> int | None:
         return self._file_offset(replica) if replica.endpoint in self._endpoints else None
 
+    def read(self, offset: int, address: int, size: int) -> None:
+        """As with an engine's reading in place, the checksum catches an eviction meanwhile."""
+        os.preadv(self.file, [(ctypes.c_char * size).from_address(address)], offset)
+
     def close(self) -> None:
         self._closing = True
         self._populator.join()

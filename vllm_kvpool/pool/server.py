@@ -21,10 +21,11 @@ from vllm_kvpool.log import logger
 from vllm_kvpool.pool import network
 from vllm_kvpool.pool.directory import ServerFiles, resolve_address
 from vllm_kvpool.pool.engines import Engines
+from vllm_kvpool.pool.fence import Fence
 from vllm_kvpool.pool.master import Master
 from vllm_kvpool.pool.memory import available_bytes, choose_pool_bytes
 from vllm_kvpool.pool.mooncake_client import import_mooncake
-from vllm_kvpool.pool.store import Store
+from vllm_kvpool.pool.store import FencedStore, Store
 
 _TICK_SECONDS = 0.2
 _HANDOVER_SECONDS = 3
@@ -42,7 +43,8 @@ def serve(settings: ServerSettings, on_ready: Callable[[], object]) -> NoReturn:
             stack.enter_context(FileLock(files.running_lock, timeout=_HANDOVER_SECONDS))
         except Timeout:
             raise PoolError(f"a pool server is already running at {files.socket}") from None
-        store, master = _join_mooncake(settings, stack)
+        fence = Fence() if _is_private(settings) and not network.enter_private_network() else None
+        store, master = _join_mooncake(settings, fence is not None, stack)
         engines = Engines(store, on_demand=settings.idle_timeout is not None)
         stack.callback(engines.close)
         listener = stack.enter_context(socket.socket(socket.AF_UNIX))
@@ -62,6 +64,8 @@ def serve(settings: ServerSettings, on_ready: Callable[[], object]) -> NoReturn:
         while not signals and engines.idle_seconds() < (settings.idle_timeout or float("inf")):
             with suppress(TimeoutError):
                 engines.admit(listener.accept()[0])
+            if fence is not None:
+                fence.check()
             if master is not None:
                 master.restart_if_dead()
             _trim(files.log)
@@ -77,23 +81,28 @@ def _trim(log: Path) -> None:
             os.truncate(log, 0)
 
 
-def _join_mooncake(settings: ServerSettings, stack: ExitStack) -> tuple[Store, Master | None]:
+def _is_private(settings: ServerSettings) -> bool:
+    return settings.listen is None and settings.master_server_address is None
+
+
+def _join_mooncake(
+    settings: ServerSettings, is_fenced: bool, stack: ExitStack
+) -> tuple[Store, Master | None]:
     size = choose_pool_bytes(settings.pool_size, available_bytes())
-    is_private = settings.listen is None and settings.master_server_address is None
-    is_isolated = is_private and network.enter_private_network()
     import_mooncake()
     master = None
     if settings.master_server_address is None:
-        master = Master(resolve_address(settings.listen) if settings.listen else None)
+        master = Master(resolve_address(settings.listen) if settings.listen else None, is_fenced)
         stack.callback(master.close)
         address = master.address
     else:
         address = resolve_address(settings.master_server_address)
-    store = Store(settings, network.own_address_toward(address), address, size)
+    store_type = FencedStore if is_fenced else Store
+    store = store_type(settings, network.own_address_toward(address), address, size)
     if master is None:
         stack.callback(store.close)
     network.prepare_listeners_for_short_connections()
-    if not is_isolated and ipaddress.ip_address(address[0]).is_loopback:
+    if not _is_private(settings) and ipaddress.ip_address(address[0]).is_loopback:
         network.confine_listeners_to_loopback()
         logger.info("Mooncake listens on loopback, where other users of this host can reach it.")
     return store, master

@@ -98,6 +98,21 @@ class Store:
             client.close()
 
 
+class FencedStore(Store):
+    """Signed connections carry 0.5 GB/s, and a private pool's chunks are all in its segment."""
+
+    def get(
+        self, staging: Mapping, beat: Beat, keys: list[str], size: int, slots: list[int]
+    ) -> list[bool]:
+        addresses = _addresses(staging, keys, size, slots)
+        offsets = self.locate(keys, size)
+        for key, offset in zip(keys, offsets, strict=True):
+            if self.segment is not None and offset >= 0:
+                beat()
+                self.segment.read(offset, addresses[key], size)
+        return [offset >= 0 for offset in offsets]
+
+
 def _addresses(staging: Mapping, keys: list[str], size: int, slots: list[int]) -> dict[str, int]:
     fit = size > 0 and all(0 <= slot < staging.size // size for slot in slots)
     if not fit or len(set(keys)) != len(slots):
