@@ -51,6 +51,15 @@ def import_mooncake() -> ModuleType:
         raise SetupError(f"cannot import Mooncake ({error}): install {remedy}") from error
 
 
+def never_cache_peers() -> None:
+    """Call before the import.
+
+    Mooncake names a peer by one of 2,000 ports, and remembers its data port for good. So a host
+    that restarts under a name that it had before could never be reached.
+    """
+    os.environ.setdefault("MC_DISABLE_METACACHE", "1")
+
+
 class Replica(NamedTuple):
     endpoint: str
     address: int
