@@ -79,9 +79,10 @@ def has_both_parts():
     """Each part is mounted again in its own time."""
     keys, size = [os.urandom(8).hex() for _ in range(2)], 10 << 20
     with suppress(PoolError), pools.connect(staging_bytes=2 * size) as session:
-        stored = session.put(keys, size)
+        session.put(keys, size)
+        offsets = session.locate(keys, size)
         session.remove(keys)
-        return all(stored)
+        return {offset >> 24 for offset in offsets} == {0, 1}
     return False
 
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from tests.support import pools
-from tests.support.hosts import THERE, SecondHost, call_on_a_new_host
+from tests.support.hosts import HERE, THERE, SecondHost, call_on_a_new_host
 from vllm_kvpool.config import PoolSettings
 from vllm_kvpool.errors import PoolError, SetupError
 from vllm_kvpool.pool import launch, network, wire
@@ -181,6 +181,33 @@ def test_a_host_that_has_left_costs_no_descriptors(tmp_path, pool_dir):
     member.kill()
     pools.wait_until(lambda: pools.is_gone(member))
     assert not [each for each in head.net_connections() if each.raddr and each.raddr.port in ports]
+
+
+def restart_a_host_under_its_old_name():
+    """With four ports for its two clients, a host soon repeats a name with another data port."""
+    there, master = SecondHost().prefix, f"{HERE}:50051"
+    directory = Path(f"{os.environ['KVPOOL_DIR']}-there")
+    few_ports = """
+        import os
+        os.sched_getaffinity = lambda _: [0]
+        open("/proc/sys/net/ipv4/tcp_max_tw_buckets", "w").write("0")  # Frees them at once.
+        os.environ.update(MC_MIN_RPC_PORT="15000", MC_MAX_RPC_PORT="15003")
+    """
+    pools.serve(f"--listen={master}", pool_size=0)
+    arrived = []
+    for key in "abcdef":
+        joining = f"--master-server-address={master}"
+        pools.serve(joining, directory=directory, prefix=there, patch=few_ports)
+        with closing(Session(ServerFiles(master), SIZE)) as session:
+            arrived += session.put([key], SIZE) + session.get([key], SIZE)
+        (member,) = pools.servers(directory)
+        member.terminate()
+        pools.wait_until(lambda member=member: pools.is_gone(member))
+    return arrived
+
+
+def test_a_host_that_restarts_under_an_old_name_is_reached():
+    assert call_on_a_new_host(restart_a_host_under_its_old_name) == [True] * 12
 
 
 def fetch_many_small_objects():
