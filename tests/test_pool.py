@@ -6,14 +6,19 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import closing
+from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.support import pools
+from tests.support.hosts import HERE, THERE, SecondHost, call_on_a_new_host
 from vllm_kvpool.config import PoolSettings
 from vllm_kvpool.errors import PoolError, SetupError
 from vllm_kvpool.pool import launch, network, wire
+from vllm_kvpool.pool.client import Session
+from vllm_kvpool.pool.directory import ServerFiles
 from vllm_kvpool.pool.memory import available_bytes, choose_pool_bytes
 
 SETTINGS = PoolSettings.parse({"pool_size": pools.POOL_SIZE})
@@ -93,7 +98,7 @@ def test_a_pool_goes_away_after_its_last_engine_even_a_killed_one(pool_dir):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], **pipes) as engine:
         server = psutil.Process(int(engine.stdout.readline()))
-        (master,) = server.children()
+        master = pools.master_of(server)
         time.sleep(2.5)
         assert not pools.is_gone(server)
         engine.kill()
@@ -104,7 +109,7 @@ def test_a_pool_goes_away_after_its_last_engine_even_a_killed_one(pool_dir):
 def test_a_killed_server_leaves_nothing_and_can_be_replaced(pool_dir):
     pools.serve()
     (server,) = pools.servers(pool_dir)
-    (master,) = server.children()
+    master = pools.master_of(server)
     assert not any(each.path.startswith("/dev/shm") for each in server.memory_maps())
     server.kill()
     pools.wait_until(lambda: pools.is_gone(master))
@@ -122,7 +127,7 @@ def test_a_server_takes_all_the_descriptors_that_it_may(pool_dir):
 def test_a_killed_master_is_restarted(pool_dir):
     pools.serve()
     (server,) = pools.servers(pool_dir)
-    server.children()[0].kill()
+    pools.master_of(server).kill()
 
     def stores_in_place():
         try:
@@ -158,6 +163,67 @@ def test_hosts_of_a_cluster_read_their_own_chunks_in_place_and_others_by_get(tmp
             member.terminate()
             pools.wait_until(lambda: pools.is_gone(member))
             assert session.exists(["here"]) == [False]
+
+
+def test_a_host_that_has_left_costs_no_descriptors(tmp_path, pool_dir):
+    master = f"127.0.0.1:{network.free_ports(1)[0]}"
+    pools.serve(f"--listen={master}", pool_size="16MiB")
+    pools.serve(f"--master-server-address={master}", directory=tmp_path / "member")
+    (head,), (member,) = pools.servers(pool_dir), pools.servers(tmp_path / "member")
+    ports = pools.listening_ports(member)
+    keys = [str(index) for index in range(32)]
+    with pools.connect(master, len(keys) * SIZE) as session:
+        data = put(session, *keys)  # Half of them overflow, so writers connect as readers do.
+        assert wire.ELSEWHERE in session.locate(keys, SIZE)
+        ctypes.memset(session.staging_address, 0, len(data))
+        assert all(session.get(keys, SIZE))
+        assert ctypes.string_at(session.staging_address, len(data)) == data
+    member.kill()
+    pools.wait_until(lambda: pools.is_gone(member))
+    assert not [each for each in head.net_connections() if each.raddr and each.raddr.port in ports]
+
+
+def restart_a_host_under_its_old_name():
+    """With four ports for its two clients, a host soon repeats a name with another data port."""
+    there, master = SecondHost().prefix, f"{HERE}:50051"
+    directory = Path(f"{os.environ['KVPOOL_DIR']}-there")
+    few_ports = """
+        import os
+        os.sched_getaffinity = lambda _: [0]
+        open("/proc/sys/net/ipv4/tcp_max_tw_buckets", "w").write("0")  # Frees them at once.
+        os.environ.update(MC_MIN_RPC_PORT="15000", MC_MAX_RPC_PORT="15003")
+    """
+    pools.serve(f"--listen={master}", pool_size=0)
+    arrived = []
+    for key in "abcdef":
+        joining = f"--master-server-address={master}"
+        pools.serve(joining, directory=directory, prefix=there, patch=few_ports)
+        with closing(Session(ServerFiles(master), SIZE)) as session:
+            arrived += session.put([key], SIZE) + session.get([key], SIZE)
+        (member,) = pools.servers(directory)
+        member.terminate()
+        pools.wait_until(lambda member=member: pools.is_gone(member))
+    return arrived
+
+
+def test_a_host_that_restarts_under_an_old_name_is_reached():
+    assert call_on_a_new_host(restart_a_host_under_its_old_name) == [True] * 12
+
+
+def fetch_many_small_objects():
+    """From a second host, with far fewer ports than objects. Returns how many came."""
+    there, master = SecondHost().prefix, f"{THERE}:50051"
+    Path("/proc/sys/net/ipv4/ip_local_port_range").write_text("40000 40499")
+    pools.serve(f"--listen={master}", directory=f"{os.environ['KVPOOL_DIR']}-there", prefix=there)
+    pools.serve(f"--master-server-address={master}", pool_size=0)
+    keys = [str(index) for index in range(2000)]
+    with closing(Session(ServerFiles(master), len(keys) * 4096)) as session:
+        put(session, *keys, size=4096)
+        return sum(session.get(keys, 4096))
+
+
+def test_a_connection_for_each_object_does_not_use_up_the_ports():
+    assert call_on_a_new_host(fetch_many_small_objects) == 2000
 
 
 def test_a_directory_that_others_control_is_refused(pool_dir, monkeypatch):

@@ -64,6 +64,16 @@ def servers(directory):
     return found
 
 
+def master_of(server):
+    return next(each for each in server.children() if "--rpc_port" in " ".join(each.cmdline()))
+
+
+def listening_ports(server):
+    """Its own and its master's."""
+    sockets = [each for owner in (server, *server.children()) for each in owner.net_connections()]
+    return {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN}
+
+
 def is_gone(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE

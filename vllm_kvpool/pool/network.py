@@ -6,7 +6,8 @@ import ipaddress
 import os
 import socket
 import struct
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -18,6 +19,7 @@ _CLONE_NEWUSER = 0x10000000
 _CLONE_NEWNET = 0x40000000
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 1
+_BACKLOG = 4096
 
 
 def _unshare_network(with_user_namespace: bool) -> None:
@@ -29,8 +31,11 @@ def _unshare_network(with_user_namespace: bool) -> None:
         Path("/proc/self/setgroups").write_text("deny")
         Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
         Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
-    with socket.socket() as control:
+    # Under gVisor loopback is up already, so what counts is whether it works.
+    with socket.socket() as control, suppress(OSError):
         fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        socket.create_connection(listener.getsockname(), timeout=2).close()
 
 
 def enter_private_network() -> bool:
@@ -49,13 +54,27 @@ def enter_private_network() -> bool:
     return False
 
 
+def _listeners() -> Iterator[socket.socket]:
+    for each in psutil.Process().net_connections("tcp"):
+        if each.status == psutil.CONN_LISTEN:
+            with socket.fromfd(each.fd, each.family, each.type) as duplicate:
+                yield duplicate
+
+
+def prepare_listeners_for_short_connections() -> None:
+    for listener in _listeners():
+        # Mooncake's backlog is 128, and a connection that finds it full waits for a second.
+        listener.listen(_BACKLOG)
+        # Mooncake closes once the caller has. Doing so with a reset spares the caller TIME_WAIT,
+        # in which it would run out of ports at 470 objects a second.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
 def confine_listeners_to_loopback() -> None:
     ports = set()
-    for listener in psutil.Process().net_connections("tcp"):
-        if listener.status == psutil.CONN_LISTEN:
-            ports.add(listener.laddr.port)
-            with socket.fromfd(listener.fd, listener.family, listener.type) as duplicate:
-                duplicate.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+    for listener in _listeners():
+        ports.add(listener.getsockname()[1])
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
     for each in psutil.Process().net_connections("tcp"):
         if each.raddr and each.laddr.port in ports:
             peer = ipaddress.ip_address(each.raddr.ip.removeprefix("::ffff:"))
@@ -69,10 +88,10 @@ def free_ports(count: int) -> list[int]:
         return [each.getsockname()[1] for each in held]
 
 
-def own_address_toward(master: tuple[str, int]) -> str:
+def own_address_toward(master: tuple[str, int], seconds: float = 2) -> str:
     """Check that the master listens, and return the address by which it sees this host."""
     try:
-        with socket.create_connection(master, timeout=2) as connection:
+        with socket.create_connection(master, timeout=seconds) as connection:
             return str(connection.getsockname()[0])
     except OSError as error:
         raise PoolError(f"no Mooncake master answers at {master[0]}:{master[1]}: {error}") from None
