@@ -32,9 +32,11 @@ def pool_dir(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def make_rig(model, pool_dir):
+def make_rig(model, pool_dir, monkeypatch):
     from tests.support.rig import Rig
 
+    # Some tests have dozens of workers.
+    monkeypatch.setattr("vllm_kvpool.worker.chunk_format.STAGING_BYTES", 16 << 20)
     rigs = []
 
     def make(model=model, **options):

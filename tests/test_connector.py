@@ -133,7 +133,7 @@ def test_a_bad_option_is_reported_before_the_model_loads():
     ("options", "reason"),
     [
         ({"chunk_size": 48}, "whole number of 32-token blocks"),
-        ({"chunk_size": 1 << 20}, "must be smaller than 256 MiB"),
+        ({"chunk_size": 1 << 20}, "must be smaller than 16 MiB"),
         ({"pool_size": "1PB"}, "of memory is available"),
         ({"shape": Shape(tensor_ranks=2), "store_tp_size": 3}, "must be a multiple of 2"),
         ({"shape": Shape(("state", "full")), "store_tp_size": 2}, "cannot divide .* Mamba"),

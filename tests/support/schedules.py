@@ -156,7 +156,6 @@ class Schedule:
             "pool.client.SILENCE_SECONDS": 30,
             "pool.client.Session._call": call,
             "worker.chunk_format.STAGING_BYTES": self.random.choice([64 << 10, 256 << 10]),
-            "worker.pinned.STAGING_BYTES": 256 << 10,
         }.items():
             stack.enter_context(mock.patch(f"vllm_kvpool.{name}", value))
 
