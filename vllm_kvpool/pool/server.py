@@ -24,7 +24,7 @@ from vllm_kvpool.pool.engines import Engines
 from vllm_kvpool.pool.fence import Fence
 from vllm_kvpool.pool.master import Master
 from vllm_kvpool.pool.memory import available_bytes, choose_pool_bytes
-from vllm_kvpool.pool.mooncake_client import import_mooncake, never_cache_peers
+from vllm_kvpool.pool.mooncake_client import expect_hosts_to_restart, import_mooncake
 from vllm_kvpool.pool.store import FencedStore, Store
 
 _TICK_SECONDS = 0.2
@@ -90,7 +90,7 @@ def _join_mooncake(
 ) -> tuple[Store, Master | None]:
     size = choose_pool_bytes(settings.pool_size, available_bytes())
     if not _is_private(settings) and settings.protocol == "tcp":
-        never_cache_peers()
+        expect_hosts_to_restart()
     import_mooncake()
     master = None
     if settings.master_server_address is None:
