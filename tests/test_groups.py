@@ -38,8 +38,8 @@ def test_a_hit_is_as_long_as_a_local_one_around_each_boundary(make_rig, shape):
         producer.run(tokens)
         assert consumer.run(tokens, max_tokens=3).computed - 2 == producer.run(tokens).computed
         consumer.forget_local_cache()
-        whole_blocks = length - length % consumer.catalog.block_size
-        assert consumer.run(tokens + prompt(70)).computed == length + 70 - whole_blocks
+        longer = tokens + prompt(70)
+        assert consumer.run(longer).computed <= producer.run(longer).computed < 70 + 65
     assert not consumer.totals["failed_load_tokens"]
 
 

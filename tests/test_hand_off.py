@@ -42,7 +42,7 @@ def test_a_hand_off_adds_to_local_hits_on_both_sides(make_rig):
 
 
 def test_a_backend_with_unknown_pages_hands_off_whole_blocks(make_rig, monkeypatch):
-    monkeypatch.setattr("vllm_kvpool.worker.runner.token_slots", lambda *_: None)
+    monkeypatch.setattr("vllm_kvpool.worker.holdings.token_slots", lambda *_: None)
     prefill, decode = make_rig(role="kv_producer"), make_rig(role="kv_consumer")
     assert hand_off(prefill, decode, prompt(110)).computed == 110 - 3 * BLOCK
     assert decode.totals["missed_hand_offs"] == 0
@@ -135,7 +135,7 @@ def test_a_hand_off_is_saved_ahead_of_ordinary_prompts_within_a_larger_budget(ma
     rig = make_rig(role="kv_producer", blocks=40)
     saver, order = rig.runner._saver, []
     save = saver._save
-    saver._save = lambda spans, after: (order.append(spans[0].request_id), save(spans, after))
+    saver._save = lambda spans, after: (order.append(spans[0].end), save(spans, after))
     with hold(saver):
         for seed in range(3):
             rig.step_until(rig.add(prompt(256, seed)).request.is_finished)
@@ -146,7 +146,7 @@ def test_a_hand_off_is_saved_ahead_of_ordinary_prompts_within_a_larger_budget(ma
         rig.step_until(too_much.request.is_finished)
     rig.finish()
     assert too_much.kv_transfer_params is None
-    assert sent.kv_transfer_params and order[0] == sent.request.request_id and len(order) == 4
+    assert sent.kv_transfer_params and order == [199, 256, 256, 256]
 
 
 def test_beside_another_connector_hand_offs_are_left_alone(make_rig, monkeypatch):

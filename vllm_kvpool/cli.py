@@ -112,7 +112,7 @@ def _proxy(options: dict[str, Any]) -> None:
 def main() -> None:
     options = vars(_parser().parse_args())
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    # Each proxied stream and each chunk in transit takes descriptors; the usual limit is 1,024.
+    # A proxied stream takes two, and Mooncake keeps some for each host that has left.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:

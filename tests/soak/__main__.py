@@ -11,6 +11,8 @@ from collections import Counter
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+import psutil
+
 from tests.soak.faults import Cluster
 from tests.soak.traffic import MEAN_TOKENS, Reference, Traffic
 from tests.support import pools
@@ -23,6 +25,7 @@ DTYPE, VALUE_BYTES = ("bfloat16", 2) if HAS_GPU else ("float32", 4)
 CONVERSATIONS, CLIENTS = (384, 16) if HAS_GPU else (144, 4)
 LOCAL_CACHE_TOKENS = CLIENTS * 1536
 CHUNK = 256
+STALE = "sockets that the other side has closed"
 RECOVERY_SECONDS = 15
 # Shorter runs are mostly warm-up.
 MIN_SAMPLES_FOR_LEVELS = 12
@@ -34,7 +37,9 @@ def usage(processes):
         memory = each.memory_info()
         total["MiB"] += (memory.rss - memory.shared) >> 20
         total["threads"] += each.num_threads()
-        total["descriptors"] += each.num_fds()
+        stale = sum(c.status == psutil.CONN_CLOSE_WAIT for c in each.net_connections("tcp"))
+        total["descriptors"] += each.num_fds() - stale
+        total[STALE] += stale
     return total
 
 
@@ -90,13 +95,16 @@ def check_answers(model, conversations):
     yield caught > 0.9, f"control: one wrong chunk is noticed in {caught:.0%} of {len(control)}"
 
 
-def check_levels(samples):
+def check_levels(samples, restarts_hosts):
     quarter = len(samples) // 4
     for name, first in samples[0].items():
         for kind in first:
             values = [sample[name][kind] for sample in samples]
             early, late = map(statistics.median, (values[quarter : 2 * quarter], values[-quarter:]))
-            yield late <= 1.05 * early + 4, f"{name}, {kind}: {early:.0f}, then {late:.0f}"
+            # Mooncake keeps up to 32 for each restart of a host, which is two faults in seven.
+            may_grow = restarts_hosts and (name, kind) == ("pool server", STALE)
+            allowed = 32 * quarter if may_grow else 0.05 * early + 4
+            yield late <= early + allowed, f"{name}, {kind}: {early:.0f}, then {late:.0f}"
 
 
 async def soak(traffic, cluster, servers, seconds, interval):
@@ -104,14 +112,15 @@ async def soak(traffic, cluster, servers, seconds, interval):
     return (await asyncio.gather(faults, traffic.run(CLIENTS, seconds)))[0]
 
 
-def run(folder, seconds, interval):
+def run(folder, seconds, interval, restarts_hosts):
     model = save_tokenizer(save_llama(folder / "model", **SHAPE))
     shape = SMALL_MODEL | SHAPE
     token_bytes = 2 * VALUE_BYTES * shape["head_dim"]
     token_bytes *= shape["num_hidden_layers"] * shape["num_key_value_heads"]
     with ExitStack() as stack:
         stack.callback(pools.stop_all, folder)
-        cluster = Cluster(folder, CONVERSATIONS * MEAN_TOKENS * token_bytes // 3, interval / 4)
+        pool_bytes = CONVERSATIONS * MEAN_TOKENS * token_bytes // 3
+        cluster = Cluster(folder, pool_bytes, interval / 4, restarts_hosts)
         servers = []
         for host, load_async in ((cluster.head, True), (cluster.member, False)):
             options = {"master_server_address": cluster.address, "load_async": load_async}
@@ -134,7 +143,7 @@ def run(folder, seconds, interval):
             pickle.dump(traffic.conversations, file)
         yield from check_service(traffic, servers, recoveries)
         if len(samples) >= MIN_SAMPLES_FOR_LEVELS:
-            yield from check_levels(samples)
+            yield from check_levels(samples, restarts_hosts)
         yield from check_answers(model, traffic.conversations)
 
 
@@ -142,13 +151,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=5 if HAS_GPU else 20)
     parser.add_argument("--fault-every", type=float, default=20, metavar="SECONDS")
+    parser.add_argument("--restart-hosts", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     if options.minutes * 60 < 2 * options.fault_every:
         parser.error("the run must last for two faults' intervals")
     folder = Path(tempfile.mkdtemp(prefix="kvpool-soak-"))
     print(f"Logs are in {folder}", flush=True)
     passed = True
-    for is_good, finding in run(folder, options.minutes * 60, options.fault_every):
+    for is_good, finding in run(
+        folder, options.minutes * 60, options.fault_every, options.restart_hosts
+    ):
         print("ok  " if is_good else "FAIL", finding, flush=True)
         passed &= is_good
     sys.exit(not passed)

@@ -14,7 +14,8 @@ from vllm_kvpool.pool.network import free_ports
 class Cluster:
     """Each fault is a method that returns once the pool is back."""
 
-    def __init__(self, folder, pool_bytes, outage_seconds):
+    def __init__(self, folder, pool_bytes, outage_seconds, restarts_hosts):
+        self._restarts_hosts = restarts_hosts
         self.address = f"127.0.0.1:{free_ports(1)[0]}"
         self.head, self.member = folder / "head", folder / "member"
         self._pool_bytes, self._outage_seconds = pool_bytes, outage_seconds
@@ -37,6 +38,9 @@ class Cluster:
         """The head is killed only once, so that a leak in a server has time to show."""
         repeated = [self.pause_member, self.kill_member, self.pause_master, self.kill_master]
         repeated += [self.corrupt_memory, self.pause_head, self.stop_member]
+        if not self._restarts_hosts:
+            restarts = (self.kill_member, self.stop_member)
+            return itertools.cycle(fault for fault in repeated if fault not in restarts)
         return itertools.chain([self.kill_head], itertools.cycle(repeated))
 
     def _pause(self, process):

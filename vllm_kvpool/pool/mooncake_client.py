@@ -21,6 +21,8 @@ _ENVIRONMENT = {
     "MC_RPC_TIMEOUT_MS": "1000",
     "MC_STORE_CLIENT_SETUP_RETRIES": "2",
     "MC_STORE_MEMCPY": "1",
+    # Mooncake never closes these once a host has left. But without them 0.3.14 hangs and crashes.
+    "MC_TCP_ENABLE_CONNECTION_POOL": "1",
     "MC_TCP_SLICE_SIZE": str(4 << 20),
     "MC_NUM_TCP_IO_THREADS": "4",
     # A call to a host that has stopped spins on a core until it fails.
@@ -51,8 +53,6 @@ def import_mooncake() -> ModuleType:
 
 def expect_hosts_to_restart() -> None:
     """Call before the import."""
-    # A connection for each object: pooled ones to a host that has left are never closed.
-    os.environ.setdefault("MC_TCP_ENABLE_CONNECTION_POOL", "0")
     # Mooncake names a peer by one of 2,000 ports, and would remember its data port for good. So a
     # host that restarts under a name that it had before could never be reached.
     os.environ.setdefault("MC_TE_METADATA_REFRESH_INTERVAL_SECONDS", "2")

@@ -6,7 +6,6 @@ import ipaddress
 import os
 import socket
 import struct
-from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -19,7 +18,6 @@ _CLONE_NEWUSER = 0x10000000
 _CLONE_NEWNET = 0x40000000
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 1
-_BACKLOG = 4096
 
 
 def _unshare_network(with_user_namespace: bool) -> None:
@@ -54,27 +52,13 @@ def enter_private_network() -> bool:
     return False
 
 
-def _listeners() -> Iterator[socket.socket]:
-    for each in psutil.Process().net_connections("tcp"):
-        if each.status == psutil.CONN_LISTEN:
-            with socket.fromfd(each.fd, each.family, each.type) as duplicate:
-                yield duplicate
-
-
-def prepare_listeners_for_short_connections() -> None:
-    for listener in _listeners():
-        # Mooncake's backlog is 128, and a connection that finds it full waits for a second.
-        listener.listen(_BACKLOG)
-        # Mooncake closes once the caller has. Doing so with a reset spares the caller TIME_WAIT,
-        # in which it would run out of ports at 470 objects a second.
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-
-
 def confine_listeners_to_loopback() -> None:
     ports = set()
-    for listener in _listeners():
-        ports.add(listener.getsockname()[1])
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+    for listener in psutil.Process().net_connections("tcp"):
+        if listener.status == psutil.CONN_LISTEN:
+            ports.add(listener.laddr.port)
+            with socket.fromfd(listener.fd, listener.family, listener.type) as duplicate:
+                duplicate.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
     for each in psutil.Process().net_connections("tcp"):
         if each.raddr and each.laddr.port in ports:
             peer = ipaddress.ip_address(each.raddr.ip.removeprefix("::ffff:"))

@@ -5,9 +5,11 @@ late. In a process of its own, none of that reaches an engine.
 """
 
 import ipaddress
+import logging
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -29,6 +31,7 @@ from vllm_kvpool.pool.store import FencedStore, Store
 
 _TICK_SECONDS = 0.2
 _HANDOVER_SECONDS = 3
+_STOP_SECONDS = 10
 _MAX_LOG_BYTES = 8 << 20
 
 
@@ -43,6 +46,7 @@ def serve(settings: ServerSettings, on_ready: Callable[[], object]) -> NoReturn:
             stack.enter_context(FileLock(files.running_lock, timeout=_HANDOVER_SECONDS))
         except Timeout:
             raise PoolError(f"a pool server is already running at {files.socket}") from None
+        _send_native_output_to(files.log)
         fence = Fence() if _is_private(settings) and not network.enter_private_network() else None
         store, master = _join_mooncake(settings, fence is not None, stack)
         engines = Engines(store, on_demand=settings.idle_timeout is not None)
@@ -70,12 +74,22 @@ def serve(settings: ServerSettings, on_ready: Callable[[], object]) -> NoReturn:
                 master.restart_if_dead()
             _trim(files.log)
         logger.info("Stopping.")
+        signal.alarm(_STOP_SECONDS)  # A client's closing waits for its call to any silent host.
     # Mooncake's destructors would spend seconds calling a master that is gone.
     os._exit(0)
 
 
+def _send_native_output_to(log: Path) -> None:
+    """Mooncake logs a line for each missing key, refused put and host that has left."""
+    sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)
+    for handler in logging.root.handlers:
+        if isinstance(handler, logging.StreamHandler):
+            handler.setStream(sys.stderr)
+    with log.open("a") as file:
+        os.dup2(file.fileno(), 2)
+
+
 def _trim(log: Path) -> None:
-    """Mooncake logs a line for each missing key and refused put, and nobody tends this file."""
     with suppress(OSError):
         if log.stat().st_size > _MAX_LOG_BYTES:
             os.truncate(log, 0)
@@ -103,7 +117,6 @@ def _join_mooncake(
     store = store_type(settings, network.own_address_toward(address), address, size)
     if master is None:
         stack.callback(store.close)
-    network.prepare_listeners_for_short_connections()
     if not _is_private(settings) and ipaddress.ip_address(address[0]).is_loopback:
         network.confine_listeners_to_loopback()
         logger.info("Mooncake listens on loopback, where other users of this host can reach it.")

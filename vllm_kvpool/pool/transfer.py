@@ -16,8 +16,6 @@ from vllm_kvpool.pool.mooncake_client import OK, SETTLED_FAILURES, MooncakeClien
 
 # A batch moves in pieces, so that a slow link can be told from a dead one.
 _PIECE_BYTES = 16 << 20
-# Each object on another host takes a connection, and those of a piece are open together.
-_PIECE_OBJECTS = 32
 _STALL_SECONDS = 0.7
 
 
@@ -33,8 +31,7 @@ class Transfer:
     def run(self, clients: Sequence[MooncakeClient], beat: Callable[[], object]) -> dict[str, int]:
         """Mooncake's result for each key. After an error, the slots may be touched at any time."""
         keys = list(self._slots)
-        share = -(-len(keys) // len(clients))
-        count = max(1, min(_PIECE_BYTES // self._size, _PIECE_OBJECTS, share))
+        count = max(1, min(_PIECE_BYTES // self._size, -(-len(keys) // len(clients))))
         self._pieces.extend(keys[first : first + count] for first in range(0, len(keys), count))
         for client in clients[: len(self._pieces)]:
             threading.Thread(target=self._move_pieces, args=(client,), daemon=True).start()
