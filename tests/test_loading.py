@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import time
 
 import pytest
 import torch
@@ -98,6 +99,16 @@ def test_a_load_of_many_batches(make_rig, monkeypatch):
     monkeypatch.setattr("vllm_kvpool.scheduler.search._FIRST_BATCH_KEYS", 3)
     make_rig().run(prompt(1000))
     assert make_rig().run(prompt(1000)).computed == 1000 - 960
+
+
+def test_an_idle_engine_waits_for_a_load_and_does_not_spin(make_rig, monkeypatch):
+    monkeypatch.setattr("vllm_kvpool.worker.runner._IDLE_WAIT_SECONDS", 30)
+    make_rig().run(prompt(300))
+    rig = make_rig()
+    rig.before_next_load(lambda: rig.runner._loader.lane.submit(lambda: time.sleep(0.1)))
+    request = rig.add(prompt(300)).request
+    rig.step_until(lambda: rig.plans[-1][0])
+    assert request.request_id in rig.scheduler.finished_recving_kv_req_ids
 
 
 def test_other_requests_run_during_an_async_load(make_rig, hold):

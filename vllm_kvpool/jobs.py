@@ -61,6 +61,8 @@ class StepPlan(KVConnectorMetadata):
     """Those that this step's forward pass runs with."""
     tokens: int = 0
     has_prefill: bool = False
+    only_loads_wait: bool = False
+    """The engine has nothing to do until a load ends."""
     wants_report: bool = False
     cache_was_empty: bool = False
     """Nothing has been loaded or computed since the prefix cache was reset."""

@@ -150,6 +150,7 @@ class Schedule:
             "scheduler.lookup.Lane": make_lane,
             "scheduler.lookup._WAIT_SECONDS_PER_STEP": 0,
             "scheduler.lookup._DEADLINE_SECONDS": 1e9,
+            "worker.runner._IDLE_WAIT_SECONDS": 0,
             "worker.loader._SLACK_SECONDS": 1e9,
             "scheduler.hand_off.time": SimpleNamespace(monotonic=lambda: next(ticks) / 20),
             "pool.link.FIRST_REST_SECONDS": 0,

@@ -82,7 +82,7 @@ class CudaStream:
             by_dma = table[chosen := self._suits_dma(table)]
             # The kernel only sums those pages, where they have arrived.
             rows[chosen, SOURCE], rows[chosen, TARGET] = by_dma[:, TARGET], 0
-        done = torch.cuda.Event(blocking=True)
+        done = torch.cuda.Event(blocking=not model_is_idle)  # Spinning notices sooner.
         # Inference mode, because vLLM may have been in it when the tables were made.
         with torch.inference_mode(), torch.cuda.stream(stream):
             on_device.copy_(on_host, non_blocking=True)

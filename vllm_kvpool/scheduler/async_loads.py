@@ -25,6 +25,9 @@ class AsyncLoads:
     def any_in_flight(self) -> bool:
         return bool(self._in_flight)
 
+    def cover(self, request_ids: Iterable[str]) -> bool:
+        return all(request_id in self._in_flight for request_id in request_ids)
+
     def begin(self, request: "Request") -> None:
         self._holders[request.request_id] = request
         self._in_flight.add(request.request_id)

@@ -55,6 +55,7 @@ class Planner:
         self._hits = Hits(settings)
         self._adapters = AdapterNames(config.lora_config) if config.lora_config else None
         self._steps_in_flight = config.max_concurrent_batches
+        self._is_alone_in_stepping = config.parallel_config.data_parallel_size == 1
         self._worker_count = config.parallel_config.world_size
         self._loads = Loads(self._worker_count, counters)
         self._requests: dict[str, Progress] = {}
@@ -170,6 +171,7 @@ class Planner:
             self._new_loads,
             tokens=step.total_num_scheduled_tokens,
             has_prefill=_has_prefill(step),
+            only_loads_wait=self._is_alone_in_stepping and self._async_loads.cover(self._requests),
             wants_report=not workers.have_reported,
             cache_was_empty=self._cache_is_empty,
             premises=workers.premises,

@@ -23,8 +23,8 @@ from vllm_kvpool.worker.shard import Shard
 # How far a queue of loads may fall behind computing the same tokens.
 _SLACK_SECONDS = 1.0
 # The link is idle while the first batch is planned, so batches start small and grow.
-_FIRST_BATCH_BYTES = 32 << 20
-_GROWTH = 3
+_FIRST_BATCH_BYTES = 64 << 20
+_GROWTH = 4
 
 
 class _Wanted:

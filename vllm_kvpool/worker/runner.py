@@ -1,7 +1,7 @@
 """Carries out each step's plan and reports on it. Runs on the model's thread alone."""
 
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -26,6 +26,10 @@ from vllm_kvpool.worker.loader import Loaded, Loader
 from vllm_kvpool.worker.mover import Mover, skipped
 from vllm_kvpool.worker.pace import Pace
 from vllm_kvpool.worker.saver import Saver
+
+# Empty steps would take the GIL from the loader, and then sleep through its end. A request that
+# arrives at such an idle engine waits this long at most.
+_IDLE_WAIT_SECONDS = 0.005
 
 
 class Runner:
@@ -55,6 +59,8 @@ class Runner:
         self._invalid_blocks: set[int] = set()
         self._ended_loads: list[tuple[int, int]] = []
         self._bad_steps = self._bad_steps_seen = 0
+        self._steps_until_heard = 0
+        """Until then the scheduler may not know of the last load that ended."""
         self._reported: WorkerState | None = None
 
     def register(self, kv_caches: dict[str, torch.Tensor]) -> None:
@@ -125,6 +131,7 @@ class Runner:
         self._plan = plan
         identity, self._bad_steps_seen = plan.premises.get(self._place, (None, 0))
         self._keys_are_current = identity is not None and identity == self._shared_as
+        self._steps_until_heard -= 1
         if self._settings.load_async and (plan.loads or self._loads):
             self._loader.model_is_idle = not plan.tokens
         if plan.wants_report:
@@ -137,6 +144,8 @@ class Runner:
         loads, self._plan.loads = self._plan.loads, []
         if self._settings.load_async:
             self._loads += [(load, self._load([load])) for load in loads]
+            if self._loads and self._plan.only_loads_wait and self._steps_until_heard <= 0:
+                wait([self._loads[0][1]], _IDLE_WAIT_SECONDS)
         elif loads:
             self._bad_steps += bool(self._settle(loads, self._load(loads).result()))
             self._before_forward = self._device.mark()  # Or the load would count as prefill.
@@ -189,6 +198,7 @@ class Runner:
             load, future = self._loads.pop(0)
             failed |= self._settle([load], future.result())
             finished.add(load.request_id)
+            self._steps_until_heard = self._config.max_concurrent_batches
         # Only a plain cache can keep the blocks before the first bad one.
         return finished, set() if is_plain(self._groups) else failed
 
