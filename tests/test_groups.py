@@ -123,6 +123,22 @@ def test_a_failed_load_of_one_group_recomputes_that_request_alone(make_rig, kind
     assert rig.run(prompts[1]).computed == 12
 
 
+def test_a_request_that_starts_over_gets_the_blocks_of_loaded_ones_behind_it(make_rig, hold):
+    rig = make_rig(shape=HYBRIDS["window"], blocks=26, engine={"max_model_len": 320})
+    prompts = [prompt(length, seed=length) for length in (300, 70, 71)]
+    for tokens in prompts:
+        rig.run(tokens)
+    rig.forget_local_cache()
+    with hold(rig.runner._loader):
+        outcomes = [rig.add(tokens) for tokens in prompts]
+        rig.step_until(lambda: len(rig.runner._loads) == 3)
+        with pools.connect() as session:
+            session.remove(rig.keys(prompts[0]) + rig.keys(prompts[0], group=1))
+    rig.runner.drain()
+    rig.step_until(lambda: all(each.tokens for each in outcomes), seconds=5)
+    rig.finish()
+
+
 @each_hybrid
 def test_a_hand_off_resumes_at_the_last_boundary(make_rig, shape):
     prefill, decode = make_rig(shape=shape), make_rig(shape=shape, role="kv_consumer")

@@ -20,6 +20,7 @@ class AsyncLoads:
         self._holders: dict[str, Request] = {}
         self._in_flight: set[str] = set()
         self._pin_jobs: dict[str, int] = {}
+        self._idle_steps = 0
 
     @property
     def any_in_flight(self) -> bool:
@@ -44,6 +45,19 @@ class AsyncLoads:
         """The request runs or has ended. If its load still writes, vLLM keeps its blocks."""
         if request.request_id not in self._in_flight:
             self._holders.pop(request.request_id, None)
+
+    def end_step(self, is_busy: bool, patience_steps: int) -> list[str]:
+        """Undo the loads that an idle engine does not use, and return their requests.
+
+        One that starts over can need more blocks than its load did, and vLLM then waits for ever
+        for those of the loaded requests behind it.
+        """
+        self._idle_steps = 0 if is_busy or not self._holders else self._idle_steps + 1
+        if self._idle_steps <= patience_steps:
+            return []
+        request_ids = list(self._holders)
+        self.undo_all()
+        return request_ids
 
     def undo_all(self) -> None:
         """Leave each request as vLLM leaves one whose load brought nothing."""

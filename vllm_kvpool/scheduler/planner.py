@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 # A neighbour that is still looking up holds our hit back too. An idle step takes a millisecond.
 _NEIGHBOUR_LOOKUP_STEPS = 1000
+_UNUSED_LOAD_STEPS = 100
 
 
 class Planner:
@@ -187,7 +188,10 @@ class Planner:
         self._cache_is_empty &= not self._admitted
         self._new_loads, self._admitted = [], set()
         patience = _NEIGHBOUR_LOOKUP_STEPS if workers.has_neighbours else self._steps_in_flight
-        self._hits.end_step(plan.tokens > 0 or self.awaits_worker, patience)
+        is_busy = plan.tokens > 0 or self.awaits_worker
+        self._hits.end_step(is_busy, patience)
+        for request_id in self._async_loads.end_step(is_busy, _UNUSED_LOAD_STEPS):
+            self._requests[request_id].may_load, self._requests[request_id].saved_until = False, 0
         return plan
 
     def take_output(self, output: "KVConnectorOutput") -> None:
