@@ -39,4 +39,5 @@ lint: .venv/flavour
 bench: .venv/flavour
 	.venv/bin/python -m benchmarks
 	.venv/bin/python -m benchmarks.layouts
+	.venv/bin/python -m benchmarks.scheduler
 	.venv/bin/python -m benchmarks.hand_off

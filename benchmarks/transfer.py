@@ -74,7 +74,9 @@ def measure(folder: Path) -> dict[str, float]:
         for mover in (saver, loader):
             mover.await_pinning()
         figures["Pinning the default pool, s"] = time.perf_counter() - began
-        figures["Save, GB/s"] = _rate(lambda run: saver.submit(spans[run], device.mark()).result())
+        figures["Save, GB/s"] = _rate(
+            lambda run: saver.submit(spans[run], device.mark()).ended.result()
+        )
 
         def load(loader: Loader, run: int) -> None:
             loaded = loader.submit([Load(0, "", 0, _TOKENS, spans[run])], device.mark()).result()

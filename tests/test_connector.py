@@ -94,9 +94,9 @@ def test_request_finished_never_delays_a_free_and_keeps_no_state(make_rig):
 
 
 def test_reports_merge_in_order():
-    first = WorkerReport({0: "old", 1: "other"}, [1], ["a"])
-    merged = first.aggregate(WorkerReport({0: "new"}, [2], ["b"]))
-    assert merged == WorkerReport({0: "new", 1: "other"}, [1, 2], ["a", "b"])
+    first = WorkerReport({0: "old", 1: "other"}, [1], 1, ["a"])
+    merged = first.aggregate(WorkerReport({0: "new"}, [2], 1, ["b"]))
+    assert merged == WorkerReport({0: "new", 1: "other"}, [1, 2], 2, ["a", "b"])
 
 
 def test_stats_give_what_is_new(make_rig):

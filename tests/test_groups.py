@@ -131,7 +131,7 @@ def test_a_request_that_starts_over_gets_the_blocks_of_loaded_ones_behind_it(mak
     rig.forget_local_cache()
     with hold(rig.runner._loader):
         outcomes = [rig.add(tokens) for tokens in prompts]
-        rig.step_until(lambda: len(rig.runner._loads) == 3)
+        rig.step_until(lambda: len(rig.planner._loads._pending) == 3)
         with pools.connect() as session:
             session.remove(rig.keys(prompts[0]) + rig.keys(prompts[0], group=1))
     rig.runner.drain()

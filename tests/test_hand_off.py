@@ -135,7 +135,7 @@ def test_a_hand_off_is_saved_ahead_of_ordinary_prompts_within_a_larger_budget(ma
     rig = make_rig(role="kv_producer", blocks=40)
     saver, order = rig.runner._saver, []
     save = saver._save
-    saver._save = lambda spans, after: (order.append(spans[0].end), save(spans, after))
+    saver._save = lambda spans, *rest: (order.append(spans[0].end), save(spans, *rest))
     with hold(saver):
         for seed in range(3):
             rig.step_until(rig.add(prompt(256, seed)).request.is_finished)

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import threading
 import time
 
 import pytest
@@ -12,6 +13,7 @@ from tests.support import pools
 from tests.support.caches import BLOCK
 from tests.support.checkpoints import prompt
 from tests.support.rig import CHUNK
+from vllm_kvpool.errors import PoolError
 from vllm_kvpool.worker import chunk_format
 from vllm_kvpool.worker.pinned import PinnedSession
 
@@ -68,7 +70,7 @@ def test_both_modes_write_the_same_bytes(make_rig, read_in_place):
     assert caches[0].any() and torch.equal(*caches)
 
 
-@pytest.mark.parametrize(("staged_chunks", "gets"), [(None, 1), (8, 3)])
+@pytest.mark.parametrize(("staged_chunks", "gets"), [(None, 1), (16, 3)])
 def test_a_sync_step_gets_all_its_hits_in_full_batches(make_rig, monkeypatch, staged_chunks, gets):
     producer = make_rig()
     prompts = [prompt(5 * CHUNK + 1, seed) for seed in range(4)]
@@ -99,6 +101,60 @@ def test_a_load_of_many_batches(make_rig, monkeypatch):
     monkeypatch.setattr("vllm_kvpool.scheduler.search._FIRST_BATCH_KEYS", 3)
     make_rig().run(prompt(1000))
     assert make_rig().run(prompt(1000)).computed == 1000 - 960
+
+
+@both_routes
+@pytest.mark.parametrize("short_one_fails", [False, True])
+def test_a_short_load_goes_ahead_of_a_long_one_that_has_begun(
+    make_rig, monkeypatch, read_in_place, short_one_fails
+):
+    producer = make_rig()
+    monkeypatch.setattr(chunk_format, "STAGING_BYTES", 4 * producer.object_bytes)
+    monkeypatch.setattr("vllm_kvpool.worker.loader._SHORT_BYTES", 2 * producer.object_bytes)
+    producer.run(prompt(1000))
+    producer.run(prompt(100, seed=1))
+    rig, sizes, may_go_on = make_rig(read_in_place=read_in_place), [], threading.Event()
+    start = rig.runner._loader._stream.start
+
+    def watched_start(table, *rest):
+        sizes.append(len(table))
+        may_go_on.wait()
+        if short_one_fails and len(sizes) == 2:
+            raise PoolError("injected")
+        return start(table, *rest)
+
+    rig.runner._loader._stream.start = watched_start
+    long = rig.add(prompt(1000))
+    rig.step_until(lambda: sizes)
+    short = rig.add(prompt(100, seed=1))
+    rig.step_until(lambda: len(rig.runner._loads) == 2)
+    may_go_on.set()
+    rig.finish()
+    assert sizes[1] == 6 < sizes[0]  # The pages of one chunk.
+    if short_one_fails:
+        assert short.computed == 100 and 40 < long.computed < 1000
+    else:
+        assert (short.computed, long.computed) == (36, 40)
+
+
+def test_a_batch_is_fetched_while_the_last_is_still_being_copied(make_rig, monkeypatch):
+    """This stream copies as late as a device may."""
+    producer = make_rig()
+    monkeypatch.setattr(chunk_format, "STAGING_BYTES", 5 * producer.object_bytes)
+    producer.run(prompt(1000))
+    rig, gets_meanwhile = make_rig(read_in_place=False), []
+    start = rig.runner._loader._stream.start
+
+    def late_start(*arguments):
+        gets = rig.totals["batch_gets"]
+        return lambda: (
+            gets_meanwhile.append(rig.totals["batch_gets"] - gets),
+            start(*arguments)(),
+        )[1]
+
+    rig.runner._loader._stream.start = late_start
+    assert rig.run(prompt(1000)).computed == 40
+    assert gets_meanwhile == [1] * 7 + [0]
 
 
 def test_an_idle_engine_waits_for_a_load_and_does_not_spin(make_rig, monkeypatch):
@@ -272,7 +328,7 @@ def test_corrupt_bytes_do_not_stay_in_the_cache(make_rig):
 def test_a_bug_in_the_load_costs_a_recompute(make_rig, load_async):
     make_rig().run(prompt(300))
     rig = make_rig(load_async=load_async)
-    rig.runner._loader._copy_in = lambda *_: 1 / 0
+    rig.runner._loader._stream.start = lambda *_: 1 / 0
     assert rig.run(prompt(300)).computed >= 300
 
 

@@ -1,5 +1,7 @@
 """What is saved and when, and the blocks that a save holds."""
 
+import threading
+
 from vllm.v1.request import RequestStatus
 
 from tests.support import pools
@@ -127,3 +129,16 @@ def test_prompts_that_never_repeat_take_no_more_steps_than_without_saving(make_r
         assert steps(saving) == steps(plain)
     saving.finish()
     assert saving.totals["saved_tokens"] == 8 * 256
+
+
+def test_blocks_are_free_once_they_are_copied_out(make_rig):
+    rig, may_put = make_rig(), threading.Event()
+    put = rig.runner._saver._put
+    rig.runner._saver._put = lambda *arguments: (may_put.wait(), put(*arguments))[1]
+    rig.step_until(rig.add(prompt(300)).request.is_finished)
+    rig.step_until(lambda: rig.held_blocks == 0)
+    rig.forget_local_cache()
+    assert rig.scheduler.has_requests() and not any(rig.stored(prompt(300)))
+    may_put.set()
+    rig.finish()
+    assert rig.run(prompt(300)).computed == 300 - 256

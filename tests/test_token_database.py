@@ -4,7 +4,7 @@ import pytest
 
 from vllm_kvpool.errors import SetupError
 from vllm_kvpool.keys import ChunkedTokenDatabase, Tail
-from vllm_kvpool.keys.token_database import default_chunk_size
+from vllm_kvpool.keys.token_database import default_chunk_size, object_key
 
 HASHES = [hashlib.sha256(bytes([block])).digest() for block in range(7)]
 DATABASE = ChunkedTokenDatabase("identity", block_size=16, chunk_size=32)
@@ -66,3 +66,12 @@ def test_a_tail_names_only_a_range_that_ends_within_it():
     head, last = database.process_tokens(16, 100, hashes[:6], tail)
     assert head == first and last[:2] == (64, 100) and last.key != second.key
     assert database.process_tokens(80, 96, hashes[:6], tail) == [last]
+
+
+def test_the_form_of_a_key_is_frozen():
+    """Pools and disks hold chunks under these."""
+    database = ChunkedTokenDatabase("identity", 16, 32, "team-a")
+    whole, tail = database.process_tokens(0, 40, [b"a", b"b"], Tail(40, b"t"))
+    namespace = f"kvpool/{hashlib.sha256(b'team-a').hexdigest()[:24]}/identity/32/"
+    assert object_key(whole.key, "0.1.2") == f"{namespace}62/0.1.2"
+    assert tail.key == f"{namespace}74/40"

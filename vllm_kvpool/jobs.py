@@ -97,6 +97,8 @@ class WorkerState:
 class WorkerReport(KVConnectorWorkerMetadata):
     states: dict[Place, WorkerState]
     released_saves: list[int]
+    """The jobs whose blocks have been copied out."""
+    ended_saves: int
     ended_loads: list[tuple[int, int]]
     """Each load's id, and the token up to which it arrived."""
 
@@ -106,5 +108,6 @@ class WorkerReport(KVConnectorWorkerMetadata):
         return WorkerReport(
             self.states | other.states,
             self.released_saves + other.released_saves,
+            self.ended_saves + other.ended_saves,
             self.ended_loads + other.ended_loads,
         )

@@ -237,7 +237,7 @@ class Rig:
                 assert len(outcome.tokens) == outcome.request.max_tokens, "a request was lost"
         assert self.held_blocks == 0, "blocks have leaked"
         assert not any(self._unreported_loads.values())
-        assert not any(runner._loads or runner._saves for runner in self.runners)
+        assert not any(runner._loads or runner._saves or runner._puts for runner in self.runners)
         assert not (self.planner._async_loads._holders or self.planner._loads._pending)
         assert self.planner._requests.keys().isdisjoint(self.outcomes)
 

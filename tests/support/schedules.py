@@ -57,7 +57,8 @@ class InjectedBug(Exception):
 class SteppedLane:
     """A lane with no thread. The schedule says when its tasks run, so a seed repeats exactly."""
 
-    def __init__(self, upkeep, cleanup):
+    def __init__(self, upkeep, cleanup, draw):
+        self._draw, self._urgent = draw, 0
         self.upkeep, self._cleanup, self.tasks = upkeep, cleanup, deque()
 
     def submit(self, task, is_urgent=False):
@@ -69,11 +70,22 @@ class SteppedLane:
             return Future.result(future)
 
         future.result = result
-        (self.tasks.appendleft if is_urgent else self.tasks.append)((task, future))
+        self.tasks.insert(self._urgent if is_urgent else len(self.tasks), (task, future))
+        self._urgent += is_urgent
         return future
+
+    def has_urgent_tasks(self):
+        if self.tasks and self._draw() < 0.3:  # As if one had just arrived.
+            self._urgent = max(1, self._urgent)
+        return self._urgent > 0
+
+    def run_urgent_tasks(self):
+        while self._urgent:
+            self.run_next()
 
     def run_next(self):
         task, future = self.tasks.popleft()
+        self._urgent = max(0, self._urgent - 1)
         if future.set_running_or_notify_cancel():
             result = None
             with suppress(InjectedBug):
@@ -128,7 +140,7 @@ class Schedule:
 
     def _patch(self, stack):
         def make_lane(name, upkeep, cleanup):
-            self._lanes.append(SteppedLane(upkeep, cleanup))
+            self._lanes.append(SteppedLane(upkeep, cleanup, self.random.random))
             return self._lanes[-1]
 
         def call(session, operation, *arguments):
@@ -151,6 +163,7 @@ class Schedule:
             "scheduler.lookup._WAIT_SECONDS_PER_STEP": 0,
             "scheduler.lookup._DEADLINE_SECONDS": 1e9,
             "worker.runner._IDLE_WAIT_SECONDS": 0,
+            "worker.loader._SHORT_BYTES": 20 << 10,
             "worker.loader._SLACK_SECONDS": 1e9,
             "scheduler.hand_off.time": SimpleNamespace(monotonic=lambda: next(ticks) / 20),
             "pool.link.FIRST_REST_SECONDS": 0,

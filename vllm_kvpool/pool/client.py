@@ -92,8 +92,8 @@ class Session:
         """Each object's offset in the segment, or `wire.ELSEWHERE`, or `wire.MISSING`."""
         return list(self._call("locate", keys, size))
 
-    def get(self, keys: Sequence[str], size: int) -> list[bool]:
-        return list(self._call("get", keys, size, list(range(len(keys)))))
+    def get(self, keys: Sequence[str], size: int, slots: Sequence[int] = ()) -> list[bool]:
+        return list(self._call("get", keys, size, list(slots or range(len(keys)))))
 
     def put(self, keys: Sequence[str], size: int, slots: Sequence[int] = ()) -> list[bool]:
         """False for a key that the pool has no room for."""
@@ -105,6 +105,10 @@ class Session:
     def refresh(self, prefixes: Sequence[Sequence[str]]) -> None:
         """Have these prefixes evicted last, and each from its tail."""
         self._call("refresh", prefixes)
+
+    @property
+    def is_open(self) -> bool:
+        return self._socket.fileno() >= 0
 
     def server_has_left(self) -> bool:
         # The server never speaks first, so anything to read is the end of the stream.

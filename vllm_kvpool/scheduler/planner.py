@@ -62,6 +62,7 @@ class Planner:
         self._requests: dict[str, Progress] = {}
         self._new_loads: list[Load] = []
         self._admitted: set[str] = set()
+        self._open_saves = 0
         self._cache_is_empty = True
 
     def bind(self, manager: "KVCacheManager") -> None:
@@ -96,7 +97,7 @@ class Planner:
 
     @property
     def awaits_worker(self) -> bool:
-        return self.has_pinned_blocks or self._async_loads.any_in_flight
+        return self.has_pinned_blocks or self._open_saves > 0 or self._async_loads.any_in_flight
 
     def _progress(self, request: "Request") -> Progress:
         if request.request_id not in self._requests:
@@ -185,6 +186,7 @@ class Planner:
             is_alone = self._worker_count == 1 and not workers.has_neighbours
             is_in_doubt = not is_alone and self._sync_loads.any_in_flight
             self._saves.add_to(plan, step, self._requests, workers.catalog, is_in_doubt)
+        self._open_saves += len(plan.saves) * self._worker_count
         self._cache_is_empty &= not self._admitted
         self._new_loads, self._admitted = [], set()
         patience = _NEIGHBOUR_LOOKUP_STEPS if workers.has_neighbours else self._steps_in_flight
@@ -211,6 +213,7 @@ class Planner:
         self._hits.policy.take_rate(self._workers.slow_load_rate)
         for job_id in report.released_saves:
             self._pins.take_report(job_id)
+        self._open_saves -= report.ended_saves
         self._loads.settle(report.ended_loads)
 
     def finish(self, request: "Request") -> dict[str, Any] | None:

@@ -1,7 +1,7 @@
 """Carries out each step's plan and reports on it. Runs on the model's thread alone."""
 
 from collections.abc import Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -25,7 +25,7 @@ from vllm_kvpool.worker.holdings import find_holdings
 from vllm_kvpool.worker.loader import Loaded, Loader
 from vllm_kvpool.worker.mover import Mover, skipped
 from vllm_kvpool.worker.pace import Pace
-from vllm_kvpool.worker.saver import Saver
+from vllm_kvpool.worker.saver import Saver, Saving
 
 # Empty steps would take the GIL from the loader, and then sleep through its end. A request that
 # arrives at such an idle engine waits this long at most.
@@ -54,8 +54,9 @@ class Runner:
         self._plan = StepPlan()
         self._keys_are_current = False
         self._before_forward: object = None
-        self._loads: list[tuple[Load, Future[Loaded | None]]] = []
+        self._loads: list[tuple[list[Load], Future[Loaded | None]]] = []
         self._saves: dict[int, Future[None]] = {}
+        self._puts: list[Future[None]] = []
         self._invalid_blocks: set[int] = set()
         self._ended_loads: list[tuple[int, int]] = []
         self._bad_steps = self._bad_steps_seen = 0
@@ -105,7 +106,7 @@ class Runner:
                 name,
             )
         self._shared_as = None
-        self._loads = [(load, skipped()) for load, _ in self._loads]  # They brought old KV.
+        self._loads = [(loads, skipped()) for loads, _ in self._loads]  # They brought old KV.
         with self._identity.changing(effect):
             yield
 
@@ -143,9 +144,11 @@ class Runner:
     def start_loads(self) -> None:
         loads, self._plan.loads = self._plan.loads, []
         if self._settings.load_async:
-            self._loads += [(load, self._load([load])) for load in loads]
-            if self._loads and self._plan.only_loads_wait and self._steps_until_heard <= 0:
-                wait([self._loads[0][1]], _IDLE_WAIT_SECONDS)
+            short = [load for load in loads if self._loader.is_short(load)]
+            batches = [short, *([load] for load in loads if not self._loader.is_short(load))]
+            self._loads += [(batch, self._load(batch)) for batch in batches if batch]
+            if self._plan.only_loads_wait and self._steps_until_heard <= 0:
+                wait([future for _, future in self._loads], _IDLE_WAIT_SECONDS, FIRST_COMPLETED)
         elif loads:
             self._bad_steps += bool(self._settle(loads, self._load(loads).result()))
             self._before_forward = self._device.mark()  # Or the load would count as prefill.
@@ -185,19 +188,22 @@ class Runner:
         is_sound = self._keys_are_current and self._bad_steps_seen == self._bad_steps
         for job in plan.saves:
             spans = [s for s in job.spans if is_sound and self._adapters.may_save(s.adapter)]
-            self._saves[job.id] = (
-                self._saver.submit(spans, after_forward, job.is_urgent) if spans else skipped()
-            )
+            saving = Saving(skipped(), skipped())
+            if spans:
+                saving = self._saver.submit(spans, after_forward, job.is_urgent)
+            self._saves[job.id] = saving.copied
+            self._puts.append(saving.ended)
         if plan.used_prefixes and is_sound and not any(self._place):
             self._movers[-1].refresh(plan.used_prefixes)
 
     def take_finished_loads(self) -> tuple[set[str], set[str]]:
         """The requests whose load has ended, and those of them that must start over."""
-        finished, failed = set(), set()
-        while self._loads and self._loads[0][1].done():  # They end in order.
-            load, future = self._loads.pop(0)
-            failed |= self._settle([load], future.result())
-            finished.add(load.request_id)
+        finished, failed = set[str](), set[str]()
+        for entry in [entry for entry in self._loads if entry[1].done()]:
+            self._loads.remove(entry)
+            loads, future = entry
+            failed |= self._settle(loads, future.result())
+            finished.update(load.request_id for load in loads)
             self._steps_until_heard = self._config.max_concurrent_batches
         # Only a plain cache can keep the blocks before the first bad one.
         return finished, set() if is_plain(self._groups) else failed
@@ -217,11 +223,13 @@ class Runner:
             self._adapters.stale,
         )
         news = {self._place: state} if state != self._reported else {}
-        if not (released or self._ended_loads or news):
+        puts, self._puts = self._puts, [future for future in self._puts if not future.done()]
+        ended_saves = len(puts) - len(self._puts)
+        if not (released or ended_saves or self._ended_loads or news):
             return None
         for job_id in released:
             del self._saves[job_id]
-        report = WorkerReport(news, released, self._ended_loads)
+        report = WorkerReport(news, released, ended_saves, self._ended_loads)
         self._ended_loads, self._reported = [], state
         return report
 

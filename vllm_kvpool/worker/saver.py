@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -33,6 +33,12 @@ class _Staged(NamedTuple):
     give_up_at: float
 
 
+class Saving(NamedTuple):
+    copied: Future[None]
+    """Until then its blocks are read."""
+    ended: Future[None]
+
+
 class Saver(Mover):
     purpose = "saves"
 
@@ -46,14 +52,22 @@ class Saver(Mover):
         self._give_up(list(self._refused))  # They were in the last session's staging.
         return super()._open_session()
 
-    def submit(self, spans: Sequence[Span], after: object, is_urgent: bool = False) -> Future[None]:
-        """Save spans that begin on chunk boundaries. Their blocks are read until it is done."""
+    def submit(self, spans: Sequence[Span], after: object, is_urgent: bool = False) -> Saving:
+        """Save spans that begin on chunk boundaries."""
         if not self._link.is_up:
             self._count_dropped([_own_objects(shard, spans) for shard in self._shards])
-            return skipped()
-        return self.lane.submit(lambda: self._save(spans, after), is_urgent)
+            return Saving(skipped(), skipped())
+        copied: Future[None] = Future()
 
-    def _save(self, spans: Sequence[Span], after: object) -> None:
+        def release(*_: object) -> None:
+            if not copied.done():
+                copied.set_result(None)
+
+        ended = self.lane.submit(lambda: self._save(spans, after, release), is_urgent)
+        ended.add_done_callback(release)
+        return Saving(copied, ended)
+
+    def _save(self, spans: Sequence[Span], after: object, release: Callable[[], None]) -> None:
         by_shard = [_own_objects(shard, spans) for shard in self._shards]
         try:
             with suppress(PoolError), self._link.session() as session:
@@ -62,10 +76,15 @@ class Saver(Mover):
                 for unsaved in by_shard:
                     for key in present & unsaved.keys():
                         del unsaved[key]
+
+                def after_staging(chunks: int) -> None:
+                    if chunks == sum(map(len, by_shard)):
+                        release()
+
                 if any(by_shard) and self._await_model(after):
                     for shard, unsaved in zip(self._shards, by_shard, strict=True):
                         pages = shard.format.pages(shard.own(spans))
-                        self._copy_out(session, shard.format, pages, unsaved)
+                        self._copy_out(session, shard.format, pages, unsaved, after_staging)
         finally:
             self._count_dropped(by_shard)
 
@@ -74,7 +93,12 @@ class Saver(Mover):
         self._counters.add(dropped_save_tokens=tokens)
 
     def _copy_out(
-        self, session: PinnedSession, shape: ChunkFormat, pages: Words, unsaved: dict[str, _Unsaved]
+        self,
+        session: PinnedSession,
+        shape: ChunkFormat,
+        pages: Words,
+        unsaved: dict[str, _Unsaved],
+        after_staging: Callable[[int], None],
     ) -> None:
         """Put the chunks, removing each from `unsaved` as it lands or is left to wait."""
         objects = shape.slots(session.staging_address, shape.batch_chunks)
@@ -82,6 +106,7 @@ class Saver(Mover):
         while free := self._free_slots(shape)[: len(unsaved)]:
             batch = dict(itertools.islice(unsaved.items(), len(free)))
             self._stage(shape, batch, objects[free], pages)
+            after_staging(len(batch))
             give_up_at = time.monotonic() + _RETRY_SECONDS
             staged = {
                 key: _Staged(slot, size, chunk.counted_tokens, give_up_at)
