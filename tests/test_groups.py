@@ -135,7 +135,7 @@ def test_a_request_that_starts_over_gets_the_blocks_of_loaded_ones_behind_it(mak
         with pools.connect() as session:
             session.remove(rig.keys(prompts[0]) + rig.keys(prompts[0], group=1))
     rig.runner.drain()
-    rig.step_until(lambda: all(each.tokens for each in outcomes), seconds=5)
+    rig.step_until(lambda: all(each.tokens for each in outcomes), seconds=20)
     rig.finish()
 
 

@@ -124,6 +124,8 @@ def test_a_short_load_goes_ahead_of_a_long_one_that_has_begun(
         return start(table, *rest)
 
     rig.runner._loader._stream.start = watched_start
+    if short_one_fails:  # The long one has yet to clean up after this when the session ends.
+        pools.overwrite(rig.keys(prompt(1000))[1], rig.object_bytes, b"\xff" * 64)
     long = rig.add(prompt(1000))
     rig.step_until(lambda: sizes)
     short = rig.add(prompt(100, seed=1))
@@ -132,7 +134,8 @@ def test_a_short_load_goes_ahead_of_a_long_one_that_has_begun(
     rig.finish()
     assert sizes[1] == 6 < sizes[0]  # The pages of one chunk.
     if short_one_fails:
-        assert short.computed == 100 and 40 < long.computed < 1000
+        assert (short.computed, long.computed) == (100, 1000 - CHUNK)
+        assert rig.totals["corrupt_chunks"] == 1 and len(sizes) == 3
     else:
         assert (short.computed, long.computed) == (36, 40)
 

@@ -125,6 +125,19 @@ def test_a_server_takes_all_the_descriptors_that_it_may(pool_dir):
     assert server.rlimit(psutil.RLIMIT_NOFILE) == (4096, 4096)
 
 
+def test_a_server_outlasts_a_lack_of_descriptors(pool_dir):
+    pools.serve()
+    (server,) = pools.servers(pool_dir)
+    limits = server.rlimit(psutil.RLIMIT_NOFILE)
+    server.rlimit(psutil.RLIMIT_NOFILE, (3, limits[1]))
+    with pytest.raises(PoolError):
+        for _ in range(2):  # An `accept` may have been waiting with a descriptor in hand.
+            Session(ServerFiles(None)).probe()
+    server.rlimit(psutil.RLIMIT_NOFILE, limits)
+    with pools.connect() as session:
+        assert session.greeting.pid == server.pid
+
+
 def test_a_killed_master_is_restarted(pool_dir):
     pools.serve()
     (server,) = pools.servers(pool_dir)

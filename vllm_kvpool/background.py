@@ -43,20 +43,6 @@ class Lane:
         self._tasks.put((not is_urgent, next(self._arrivals), (task, future)))
         return future
 
-    def has_urgent_tasks(self) -> bool:
-        return self._urgent_count() > 0
-
-    def run_urgent_tasks(self) -> None:
-        """For a long task to call. Runs only those that wait now, so that it gets on too."""
-        for _ in range(self._urgent_count()):
-            job = self._tasks.get()[-1]
-            assert job is not None
-            self._carry_out(job)
-
-    def _urgent_count(self) -> int:
-        with self._tasks.mutex:
-            return sum(not is_ordinary for is_ordinary, *_ in self._tasks.queue)
-
     def drain(self) -> None:
         if not self._is_closed:
             self.submit(lambda: None).result()
@@ -82,11 +68,11 @@ class Lane:
             if item is None:
                 self._attempt(self._cleanup)
                 return
-            self._carry_out(item)
+            self.carry_out(*item)
 
-    def _carry_out(self, job: _Job) -> None:
-        task, future = job
-        if future.set_running_or_notify_cancel():
+    def carry_out(self, task: Callable[[], object], future: Future[Any]) -> None:
+        """On the lane's thread. A long task may call this, to let a later one go first."""
+        if not future.done() and future.set_running_or_notify_cancel():
             future.set_result(self._attempt(task))
 
     def _attempt(self, task: Callable[[], T]) -> T | None:

@@ -57,8 +57,7 @@ class InjectedBug(Exception):
 class SteppedLane:
     """A lane with no thread. The schedule says when its tasks run, so a seed repeats exactly."""
 
-    def __init__(self, upkeep, cleanup, draw):
-        self._draw, self._urgent = draw, 0
+    def __init__(self, upkeep, cleanup):
         self.upkeep, self._cleanup, self.tasks = upkeep, cleanup, deque()
 
     def submit(self, task, is_urgent=False):
@@ -70,23 +69,14 @@ class SteppedLane:
             return Future.result(future)
 
         future.result = result
-        self.tasks.insert(self._urgent if is_urgent else len(self.tasks), (task, future))
-        self._urgent += is_urgent
+        (self.tasks.appendleft if is_urgent else self.tasks.append)((task, future))
         return future
 
-    def has_urgent_tasks(self):
-        if self.tasks and self._draw() < 0.3:  # As if one had just arrived.
-            self._urgent = max(1, self._urgent)
-        return self._urgent > 0
-
-    def run_urgent_tasks(self):
-        while self._urgent:
-            self.run_next()
-
     def run_next(self):
-        task, future = self.tasks.popleft()
-        self._urgent = max(0, self._urgent - 1)
-        if future.set_running_or_notify_cancel():
+        self.carry_out(*self.tasks.popleft())
+
+    def carry_out(self, task, future):
+        if not future.done() and future.set_running_or_notify_cancel():
             result = None
             with suppress(InjectedBug):
                 result = task()
@@ -140,7 +130,7 @@ class Schedule:
 
     def _patch(self, stack):
         def make_lane(name, upkeep, cleanup):
-            self._lanes.append(SteppedLane(upkeep, cleanup, self.random.random))
+            self._lanes.append(SteppedLane(upkeep, cleanup))
             return self._lanes[-1]
 
         def call(session, operation, *arguments):
@@ -164,6 +154,7 @@ class Schedule:
             "scheduler.lookup._DEADLINE_SECONDS": 1e9,
             "worker.runner._IDLE_WAIT_SECONDS": 0,
             "worker.loader._SHORT_BYTES": 20 << 10,
+            "scheduler.planner._UNUSED_LOAD_STEPS": 50,
             "worker.loader._SLACK_SECONDS": 1e9,
             "scheduler.hand_off.time": SimpleNamespace(monotonic=lambda: next(ticks) / 20),
             "pool.link.FIRST_REST_SECONDS": 0,

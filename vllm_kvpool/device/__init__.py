@@ -48,6 +48,9 @@ class Device(Protocol):
 
     def stream(self, max_pages: int) -> CopyStream: ...
 
+    def zeros(self, size: int) -> "torch.Tensor":
+        """A tensor of so many zero bytes, which copies can reach."""
+
     def pin(self, address: int, size: int) -> bool:
         """Let copies reach this host memory; False if that was refused."""
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numba
 import numpy as np
+import torch
 from numba.extending import intrinsic
 
 from vllm_kvpool.device import MULTIPLIER_1, MULTIPLIER_2, SALT, SIZE, SOURCE, STEP, TARGET, Words
@@ -62,6 +63,9 @@ class CpuDevice:
 
     def stream(self, max_pages: int) -> CpuStream:
         return CpuStream()
+
+    def zeros(self, size: int) -> torch.Tensor:
+        return torch.zeros(size, dtype=torch.uint8, device="cpu")
 
     def pin(self, address: int, size: int) -> bool:
         return True

@@ -134,6 +134,10 @@ class CudaDevice:
     def stream(self, max_pages: int) -> CudaStream:
         return CudaStream(self._gpu, max_pages, self._pinned_starts)
 
+    def zeros(self, size: int) -> torch.Tensor:
+        # From the host, so that they are there when this returns.
+        return torch.zeros(size, dtype=torch.uint8, device="cpu").to(self._gpu)
+
     def pin(self, address: int, size: int) -> bool:
         with torch.cuda.device(self._gpu):
             if pinned := int(self._runtime.cudaHostRegister(address, size, 0)) == 0:

@@ -106,10 +106,6 @@ class Session:
         """Have these prefixes evicted last, and each from its tail."""
         self._call("refresh", prefixes)
 
-    @property
-    def is_open(self) -> bool:
-        return self._socket.fileno() >= 0
-
     def server_has_left(self) -> bool:
         # The server never speaks first, so anything to read is the end of the stream.
         poller = select.poll()

@@ -45,6 +45,8 @@ class Link(Generic[SessionT]):
         try:
             yield self._session
         except PoolError as error:
+            if self._session is None:
+                raise  # Work within this work has tripped it already.
             doubled = 2 * self._rest_seconds if time.monotonic() < self._healthy_at else 0
             self._rest_seconds = min(max(doubled, FIRST_REST_SECONDS), LONGEST_REST_SECONDS)
             self._trip(error, self._rest_seconds)

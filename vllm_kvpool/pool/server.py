@@ -10,6 +10,7 @@ import os
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -64,17 +65,23 @@ def serve(settings: ServerSettings, on_ready: Callable[[], object]) -> NoReturn:
             signal.signal(number, lambda received, _: signals.append(received))
         gibibytes = store.segment.size / 2**30 if store.segment else 0
         logger.info("Serving %.2f GiB at %s (pid %d).", gibibytes, files.socket, os.getpid())
+        # A client's closing waits for its call to any silent host.
+        stack.callback(signal.alarm, _STOP_SECONDS)
         on_ready()
         while not signals and engines.idle_seconds() < (settings.idle_timeout or float("inf")):
-            with suppress(TimeoutError):
+            try:
                 engines.admit(listener.accept()[0])
+            except TimeoutError:
+                pass
+            except OSError as error:  # Out of descriptors, say. The pool is worth keeping.
+                logger.warning("Cannot take an engine's connection: %s", error)
+                time.sleep(_TICK_SECONDS)
             if fence is not None:
                 fence.check()
             if master is not None:
                 master.restart_if_dead()
             _trim(files.log)
         logger.info("Stopping.")
-        signal.alarm(_STOP_SECONDS)  # A client's closing waits for its call to any silent host.
     # Mooncake's destructors would spend seconds calling a master that is gone.
     os._exit(0)
 

@@ -34,7 +34,8 @@ if TYPE_CHECKING:
 
 # A neighbour that is still looking up holds our hit back too. An idle step takes a millisecond.
 _NEIGHBOUR_LOOKUP_STEPS = 1000
-_UNUSED_LOAD_STEPS = 100
+# So that a load outlasts a short wait for something else, such as an encoder.
+_UNUSED_LOAD_STEPS = 1000
 
 
 class Planner:

@@ -45,6 +45,7 @@ class ChunkFormat:
                 f"chunks of {chunk_size} tokens take {self.object_bytes >> 20} MiB, and must be "
                 f"smaller than {STAGING_BYTES >> 20} MiB; lower chunk_size or the block size"
             )
+        self.largest_page = int(layout.sizes.max())
         self.batch_pages = self.batch_chunks * self._blocks * len(layout.sizes)
 
         self._first_pages = np.cumsum([0, *layout.pages_per_layer[:-1]])
@@ -82,6 +83,9 @@ class ChunkFormat:
 
     def plan_sum(self, keys: Sequence[str], objects: Words) -> Words:
         return self.plan_load(keys, objects, np.zeros(1, np.uint64))
+
+    def plan_zeroing(self, zeros_address: int, pages: Words) -> Words:
+        return self._plan([""] * len(pages), np.full_like(pages, zeros_address), pages)
 
     def blank(self, address: int, tokens: int) -> None:
         """Zero all of an object but its first tokens. The rest may be another request's KV."""

@@ -1,6 +1,5 @@
 """Bringing objects into KV pages, a batch at a time. Each is readied while the last is copied."""
 
-import ctypes
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -8,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_kvpool.device import CopyStream, Words
+from vllm_kvpool.device import Words
 from vllm_kvpool.jobs import Load
-from vllm_kvpool.log import logger
 from vllm_kvpool.metrics import Counters
 from vllm_kvpool.pool import wire
 from vllm_kvpool.worker import chunk_format
@@ -49,36 +47,31 @@ class Intake:
         self,
         session: PinnedSession,
         segment: PinnedSegment | None,
-        stream: CopyStream,
+        start_copy: Callable[[Words], Callable[[], Words]],
         counters: Counters,
     ) -> None:
         self._session = session
         self._segment = segment
-        self._stream = stream
+        self._start_copy = start_copy
         self._counters = counters
         self._copying: tuple[_Batch, Callable[[], Words]] | None = None
 
-    def run(self, shards: list[Wanted], before_batch: Callable[[], bool]) -> None:
-        """`before_batch` tells whether the model is idle. It may `settle`, and then use staging."""
+    def run(self, shards: list[Wanted], before_batch: Callable[[], object]) -> None:
+        """`before_batch` may `settle`, and then use the stream and staging."""
         in_place = (batch for wanted in shards for batch in self._in_place(wanted))
         fetched = (batch for wanted in shards for batch in self._fetched(wanted))
-        batches = itertools.chain(in_place, fetched)
         try:
-            while True:
-                model_is_idle = before_batch()
-                if (batch := next(batches, None)) is None:
-                    return
+            before_batch()
+            for batch in itertools.chain(in_place, fetched):
                 wanted, chunks, objects = batch
                 keys = [wanted.keys[chunk] for chunk in chunks]
                 table = wanted.format.plan_load(keys, objects, wanted.pages[chunks])
-                page_sums = self._stream.start(table, model_is_idle)
+                page_sums = self._start_copy(table)
                 self.settle()
                 self._copying = batch, page_sums
+                before_batch()
         finally:
             self.settle()
-            corrupt = [wanted for wanted in shards if wanted.is_corrupt.any()]
-            if corrupt and self._session.is_open:
-                self._discard(corrupt)
 
     def settle(self) -> None:
         """Wait for the batch that is being copied, and check it."""
@@ -132,17 +125,3 @@ class Intake:
             self.settle()
             free = range(count)
         return free[: max(1, count // 2)]
-
-    def _discard(self, shards: list[Wanted]) -> None:
-        corrupt = [(each, chunk) for each in shards for chunk in np.flatnonzero(each.is_corrupt)]
-        logger.warning("KV pool: %d chunks failed their checksum and are recomputed.", len(corrupt))
-        self._counters.add(corrupt_chunks=len(corrupt))
-        # Zero their pages: attention kernels mask unused slots, but a NaN there gets through.
-        self._stream.drain()
-        ctypes.memset(self._session.staging_address, 0, max(s.format.object_bytes for s in shards))
-        for wanted, chunk in corrupt:
-            zeros = wanted.format.slots(self._session.staging_address, 1)
-            pages = wanted.pages[chunk : chunk + 1]
-            self._stream.start(wanted.format.plan_load([""], zeros, pages))()
-        # Mooncake ignores a put of a key that exists, so the next save needs these gone.
-        self._session.remove([wanted.keys[chunk] for wanted, chunk in corrupt])

@@ -2,18 +2,22 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from vllm_kvpool.device import Device, Words
 from vllm_kvpool.errors import PoolError, ServerGoneError
 from vllm_kvpool.jobs import Load, count_tokens
+from vllm_kvpool.log import logger
 from vllm_kvpool.worker.intake import Intake, Wanted
 from vllm_kvpool.worker.mover import Mover, skipped
 from vllm_kvpool.worker.pinned import PinnedSegment, PinnedSession
+from vllm_kvpool.worker.shard import Shard
 
 # How far a queue of loads may fall behind computing the same tokens.
 _SLACK_SECONDS = 1.0
@@ -27,12 +31,23 @@ class Loaded(NamedTuple):
     seconds: float
 
 
+class _Queued(NamedTuple):
+    after: object
+    task: Callable[[], Loaded | None]
+    future: Future[Loaded | None]
+
+
 class Loader(Mover):
     purpose = "loads"
     model_is_idle = True
     """Set by the model's thread at each step, and read before each batch."""
     _segment: PinnedSegment | None = None
     _idle_since = _seconds_behind = 0.0
+
+    def __init__(self, shards: Sequence[Shard], device: Device, *arguments: Any) -> None:
+        self._zeros = device.zeros(max(shard.format.largest_page for shard in shards))
+        self._short_loads: deque[_Queued] = deque()
+        super().__init__(shards, device, *arguments)
 
     def _open_session(self) -> PinnedSession:
         try:
@@ -61,6 +76,24 @@ class Loader(Mover):
         super()._cleanup()
         self._drop_segment()
 
+    def in_batches(self, loads: Iterable[Load]) -> list[list[Load]]:
+        """Short ones together, for as long as they stay short."""
+        batches: list[list[Load]] = []
+        room = -1.0
+        for size, load in sorted(((self._bytes(x), x) for x in loads), key=lambda each: each[0]):
+            if size > room:
+                batches.append([])
+                room = _SHORT_BYTES
+            batches[-1].append(load)
+            room -= size
+        return batches
+
+    def _bytes(self, load: Load) -> float:
+        return sum(
+            count_tokens(each.own(load.spans)) * each.format.payload_bytes / each.format.chunk_size
+            for each in self._shards
+        )
+
     def submit(
         self, loads: Sequence[Load], after: object, compute_seconds: float = math.inf
     ) -> Future[Loaded | None]:
@@ -68,55 +101,61 @@ class Loader(Mover):
         if not self._link.is_up:
             return skipped()
         submitted = time.perf_counter()
-        is_short = all(map(self.is_short, loads))
+        is_short = sum(map(self._bytes, loads)) <= _SHORT_BYTES
 
         def load() -> Loaded | None:
             if submitted > self._idle_since:
                 self._seconds_behind = 0
+            while self._short_loads and self._short_loads[0].future.done():
+                self._short_loads.popleft()
             if not self._await_model(after):
                 return None
+            idle_since, self._idle_since = self._idle_since, math.inf
             allowed_seconds = _SLACK_SECONDS + compute_seconds - self._seconds_behind
-            loaded = self._load(loads, allowed_seconds, gives_way=not is_short)
+            try:
+                loaded = self._load(loads, allowed_seconds, gives_way=not is_short)
+            finally:
+                self._idle_since = max(idle_since, time.perf_counter())
             self._seconds_behind = max(0, self._seconds_behind + loaded.seconds - compute_seconds)
-            self._idle_since = time.perf_counter()
             return loaded
 
-        return self.lane.submit(load, is_urgent=is_short)
+        future = self.lane.submit(load)
+        if is_short:
+            self._short_loads.append(_Queued(after, load, future))
+        return future
 
-    def is_short(self, load: Load) -> bool:
-        return (
-            sum(
-                count_tokens(shard.own(load.spans))
-                * shard.format.payload_bytes
-                / shard.format.chunk_size
-                for shard in self._shards
-            )
-            <= _SHORT_BYTES
-        )
+    def _ready_short_loads(self) -> list[_Queued]:
+        waiting = [each for each in self._short_loads.copy() if not each.future.done()]
+        return [each for each in waiting if self._device.has_reached(each.after)]
+
+    def _start_copy(self, table: Words) -> Callable[[], Words]:
+        self.lane.check_open()
+        return self._stream.start(table, self.model_is_idle)
 
     def _load(self, loads: Sequence[Load], allowed_seconds: float, gives_way: bool) -> Loaded:
         began = time.perf_counter()
         shards = [Wanted(shard, loads) for shard in self._shards]
 
-        def before_batch() -> bool:
+        def give_way() -> None:
             nonlocal began
-            self.lane.check_open()
-            if gives_way and self.lane.has_urgent_tasks():
+            if gives_way and (ready := self._ready_short_loads()):
                 intake.settle()
                 paused_at, deadline = time.perf_counter(), session.deadline
-                self.lane.run_urgent_tasks()
+                for each in ready:
+                    self.lane.carry_out(each.task, each.future)
                 pause = time.perf_counter() - paused_at
                 began, session.deadline = began + pause, deadline + pause
-                if not session.is_open:
+                if not self._link.is_up:
                     raise PoolError("another load has failed")
-            return self.model_is_idle
 
         try:
             with suppress(PoolError), self._link.session(allowed_seconds) as session:
-                intake = Intake(session, self._segment, self._stream, self._counters)
-                intake.run(shards, before_batch)
+                intake = Intake(session, self._segment, self._start_copy, self._counters)
+                intake.run(shards, give_way)
         finally:
             self._stream.drain()  # vLLM may reuse the blocks as soon as it hears of the load.
+            with suppress(PoolError):
+                self._discard_corrupt(shards)
         seconds = time.perf_counter() - began
         good_bytes = sum(int(each.is_good.sum()) * each.format.payload_bytes for each in shards)
         self._counters.add(load_microseconds=int(seconds * 1e6), loaded_bytes=good_bytes)
@@ -127,3 +166,18 @@ class Loader(Mover):
                 load, stored = wanted.objects[chunk]
                 good_until[load.id] = max(load.start, min(good_until[load.id], stored.start))
         return Loaded(good_until, seconds)
+
+    def _discard_corrupt(self, shards: list[Wanted]) -> None:
+        corrupt = [(each, chunk) for each in shards for chunk in np.flatnonzero(each.is_corrupt)]
+        if not corrupt:
+            return
+        logger.warning("KV pool: %d chunks failed their checksum and are recomputed.", len(corrupt))
+        self._counters.add(corrupt_chunks=len(corrupt))
+        # Zero their pages: attention kernels mask unused slots, but a NaN there gets through.
+        for wanted, chunk in corrupt:
+            pages = wanted.pages[chunk : chunk + 1]
+            self.lane.check_open()
+            self._stream.start(wanted.format.plan_zeroing(self._zeros.data_ptr(), pages))()
+        # Mooncake ignores a put of a key that exists, so the next save needs these gone.
+        with self._link.session() as session:
+            session.remove([wanted.keys[chunk] for wanted, chunk in corrupt])

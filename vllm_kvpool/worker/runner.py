@@ -144,9 +144,8 @@ class Runner:
     def start_loads(self) -> None:
         loads, self._plan.loads = self._plan.loads, []
         if self._settings.load_async:
-            short = [load for load in loads if self._loader.is_short(load)]
-            batches = [short, *([load] for load in loads if not self._loader.is_short(load))]
-            self._loads += [(batch, self._load(batch)) for batch in batches if batch]
+            batches = self._loader.in_batches(loads) if loads else []
+            self._loads += [(batch, self._load(batch)) for batch in batches]
             if self._plan.only_loads_wait and self._steps_until_heard <= 0:
                 wait([future for _, future in self._loads], _IDLE_WAIT_SECONDS, FIRST_COMPLETED)
         elif loads:
