@@ -10,7 +10,7 @@ import torch
 import vllm
 
 from benchmarks import transfer
-from benchmarks.first_token import FirstToken, Row
+from benchmarks.first_token import NEW_TOKENS, FirstToken, Row
 from benchmarks.geometry import BLOCK_SIZE
 
 
@@ -42,7 +42,10 @@ def main() -> None:
     first_token.run_baselines()
 
     print(f"\n{torch.cuda.get_device_name()}, vLLM {vllm.__version__}, torch {torch.__version__}")
-    _print_table("First token, ms", first_token.milliseconds, arguments.lengths)
+    _print_table("First token, ms", first_token.milliseconds[0], arguments.lengths)
+    title = f"Cached prefix plus {NEW_TOKENS:,} new tokens"
+    _print_table(f"{title}, ms", first_token.milliseconds[NEW_TOKENS], arguments.lengths)
+    _print_table(f"{title}, ms above a GPU hit", first_token.penalties(), arguments.lengths)
     _print_table("Load in the engine, GB/s", first_token.load_rates, arguments.lengths)
     figures["Tokens whose save was dropped"] = first_token.dropped_save_tokens
     print("\n| Measure | Value |\n|---|---|")

@@ -33,10 +33,12 @@ class _Commands:
             worker_cls="benchmarks.probe.ProbedWorker",
         )
 
-    def first_token(self, length: int, seed: int) -> Answer:
+    def first_token(self, length: int, seed: int, new_tokens: int = 0, run: int = 0) -> Answer:
+        """The prompt is `length` tokens that follow from `seed`, then some that vary by `run`."""
         from vllm import SamplingParams
 
         tokens = random.Random(f"{length}/{seed}").choices(range(100, 100_000), k=length)
+        tokens += random.Random(f"new/{run}").choices(range(100, 100_000), k=new_tokens)
         sampling = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
         began = time.perf_counter()
         (output,) = self._llm.generate({"prompt_token_ids": tokens}, sampling, use_tqdm=False)
