@@ -36,8 +36,12 @@ lint: .venv/flavour
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 
+UNLESS_CPU = [ $$(cat .venv/flavour) = cpu ] ||
+
+# TRACE is a Mooncake-format trace to replay. Without a GPU, the first three cannot run.
 bench: .venv/flavour
-	.venv/bin/python -m benchmarks
-	.venv/bin/python -m benchmarks.layouts
+	$(UNLESS_CPU) .venv/bin/python -m benchmarks
+	$(UNLESS_CPU) .venv/bin/python -m benchmarks.layouts
+	$(UNLESS_CPU) .venv/bin/python -m benchmarks.hand_off
 	.venv/bin/python -m benchmarks.scheduler
-	.venv/bin/python -m benchmarks.hand_off
+	.venv/bin/python -m benchmarks.serving $(if $(TRACE),--trace "$(TRACE)")

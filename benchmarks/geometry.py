@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
@@ -20,7 +21,26 @@ CONFIG = {
 }
 LAYERS, KV_HEADS, HEAD_SIZE = 32, 8, 128
 BLOCK_SIZE = 64  # The default of vLLM 0.36.
-TOKEN_BYTES = LAYERS * KV_HEADS * HEAD_SIZE * 2 * 2
+
+# For the CPU engine, which is slow in bfloat16 on most processors.
+SMALL_CONFIG = CONFIG | {
+    "vocab_size": 1024,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "dtype": "float32",
+}
+
+
+def token_bytes(config: Mapping[str, Any]) -> int:
+    head_size = config["hidden_size"] // config["num_attention_heads"]
+    values = config["num_hidden_layers"] * config["num_key_value_heads"] * head_size * 2
+    return int(values * {"bfloat16": 2, "float32": 4}[config["dtype"]])
+
+
+TOKEN_BYTES = token_bytes(CONFIG)
 
 
 def save_model(folder: Path, config: Mapping[str, object] = CONFIG) -> Path:

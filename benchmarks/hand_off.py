@@ -3,29 +3,24 @@
 import argparse
 import json
 import random
-import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-import httpx
-
 from benchmarks import geometry
-from benchmarks.pools import PEER_TUNING, our_pool, peer_pool, running
+from benchmarks.engine import connector
+from benchmarks.pools import PEER_TUNING, our_pool, peer_pool
+from benchmarks.servers import HTTP, Server, counts, serving, vllm_serve
 from vllm_kvpool.pool.network import free_ports
 
-_START_SECONDS = 900
 _WARM_UPS = 2
 _BURST_REQUESTS, _BURST_CLIENTS = 200, 16
-_HTTP = httpx.Client(trust_env=False, timeout=600)
 
 
 class Urls(NamedTuple):
@@ -36,47 +31,25 @@ class Urls(NamedTuple):
 
 @contextmanager
 def _deployment(
-    folder: Path, connector: str, environment: dict[str, str], tokens: int
+    folder: Path, name: str, environment: dict[str, str], tokens: int
 ) -> Iterator[Urls]:
     ports = free_ports(3)
-    urls = Urls(*(f"http://127.0.0.1:{port}" for port in ports))
-    commands = {}
+    engines = {}
     for index, (role, prompts) in enumerate([("kv_producer", 4), ("kv_consumer", _BURST_CLIENTS)]):
         # The peer's engines would otherwise answer each other's lookups.
-        options = {} if connector == "KVPoolConnector" else {"lookup_rpc_port": index + 1}
-        transfer = {"kv_connector": connector, "kv_role": role}
-        commands[urls[index]] = [
-            *("vllm.entrypoints.cli.main", "serve", str(folder / "model")),
-            *("--load-format=dummy", "--host=127.0.0.1", f"--port={ports[index]}"),
+        options = {} if name == "KVPoolConnector" else {"lookup_rpc_port": index + 1}
+        command = vllm_serve(
+            folder / "model",
+            connector(name, **options) | {"kv_role": role},
             *(f"--max-model-len={tokens + 64}", f"--max-num-seqs={_BURST_CLIENTS}"),
             f"--kv-cache-memory-bytes={prompts * (tokens + 128) * geometry.TOKEN_BYTES}",
-            *("--gpu-memory-utilization=0.1", "--skip-tokenizer-init"),
-            "--kv-transfer-config=" + json.dumps(transfer | {"kv_connector_extra_config": options}),
-        ]
-    proxy = ["vllm_kvpool", "proxy", f"--prefill={urls.prefill}", f"--decode={urls.decode}"]
-    stages = [commands, {urls.proxy: [*proxy, f"--port={ports[2]}"]}]
-    with ExitStack() as stack:
-        for stage in stages:
-            logs = {url: folder / f"{connector}-{url.rpartition(':')[2]}.log" for url in stage}
-            processes = {
-                url: stack.enter_context(
-                    running([sys.executable, "-m", *command], logs[url], environment)
-                )
-                for url, command in stage.items()
-            }
-            for url, process in processes.items():
-                _await_health(url, process, logs[url])
-        yield urls
-
-
-def _await_health(url: str, process: subprocess.Popen[bytes], log: Path) -> None:
-    deadline = time.monotonic() + _START_SECONDS
-    while process.poll() is None and time.monotonic() < deadline:
-        with suppress(httpx.TransportError):
-            if _HTTP.get(f"{url}/health").is_success:
-                return
-        time.sleep(0.2)
-    raise RuntimeError(f"a server did not start:\n{log.read_text()[-6000:]}")
+        )
+        engines[f"{name}-{role}"] = Server(command, ports[index], environment)
+    prefill, decode = (engine.url for engine in engines.values())
+    command = ["vllm_kvpool", "proxy", f"--prefill={prefill}", f"--decode={decode}"]
+    proxy = Server(command, ports[2], environment)
+    with serving(folder, engines), serving(folder, {f"{name}-proxy": proxy}):
+        yield Urls(prefill, decode, proxy.url)
 
 
 def _first_token_ms(url: str, tokens: int) -> float:
@@ -84,7 +57,7 @@ def _first_token_ms(url: str, tokens: int) -> float:
     body = json.dumps({"prompt": prompt, "max_tokens": 1, "temperature": 0})
     began = time.perf_counter()
     headers = {"content-type": "application/json"}
-    _HTTP.post(f"{url}/v1/completions", content=body, headers=headers).raise_for_status()
+    HTTP.post(f"{url}/v1/completions", content=body, headers=headers).raise_for_status()
     return (time.perf_counter() - began) * 1000
 
 
@@ -96,27 +69,21 @@ def _median_ms(url: str, tokens: int, repeats: int) -> float:
     return statistics.median(samples[_WARM_UPS:])
 
 
-def _counts(url: str) -> Counter[str]:
-    page = _HTTP.get(f"{url}/metrics").text
-    found = re.findall(r"^vllm:(\w+)_total\{.*\} (\S+)$", page, re.MULTILINE)
-    return Counter({name: int(float(value)) for name, value in found})
-
-
 def _report(name: str, urls: Urls, tokens: int, repeats: int) -> None:
     recompute = _median_ms(urls.decode, tokens, repeats)
-    before = _counts(urls.decode)
+    before = counts(urls.decode)
     proxied = _median_ms(urls.proxy, tokens, repeats)
-    hits = (_counts(urls.decode) - before)["external_prefix_cache_hits"]
+    hits = (counts(urls.decode) - before)["external_prefix_cache_hits"]
     share = hits / (_WARM_UPS + repeats) / tokens
     row = f"{recompute:.0f} | {proxied:.0f} | {proxied - recompute:.0f} | {share:.1%}"
     print(f"| {name} | {row} |", flush=True)
 
 
 def _burst(urls: Urls, tokens: int) -> str:
-    before = _counts(urls.decode)
+    before = counts(urls.decode)
     with ThreadPoolExecutor(_BURST_CLIENTS) as threads:
         list(threads.map(lambda _: _first_token_ms(urls.proxy, tokens), range(_BURST_REQUESTS)))
-    new = _counts(urls.decode) - before
+    new = counts(urls.decode) - before
     return (
         f"{_BURST_REQUESTS} requests, {_BURST_CLIENTS} at a time: {new['kvpool_hand_offs']} handed "
         f"off, {new['kvpool_missed_hand_offs']} missed, {new['kvpool_loaded_tokens']} of "

@@ -47,10 +47,10 @@ def running(
 
 
 @contextmanager
-def our_pool(folder: Path) -> Iterator[None]:
-    """A default pool, started as an engine would start it."""
+def our_pool(folder: Path, size: int | None = None) -> Iterator[None]:
+    """A pool, of the default size unless one is given, started as an engine would start it."""
     os.environ["KVPOOL_DIR"] = str(folder)
-    session = join_or_start(PoolSettings())
+    session = join_or_start(PoolSettings(pool_size=size))
     try:
         yield
     finally:

@@ -1,9 +1,14 @@
 """Reads our connector in vLLM's worker. It would take a worker extension for a trainer's."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.distributed.kv_transfer import get_kv_transfer_group
-from vllm.v1.worker.gpu_worker import Worker
+from vllm.platforms import current_platform
+
+if TYPE_CHECKING or not current_platform.is_cpu():
+    from vllm.v1.worker.gpu_worker import Worker
+else:
+    from vllm.v1.worker.cpu_worker import CPUWorker as Worker
 
 
 class ProbedWorker(Worker):

@@ -1,0 +1,1 @@
+"""Two `vllm serve` engines for each connector, under the same traffic."""

@@ -1,0 +1,82 @@
+"""Each contender's two engines, with the same host memory behind them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from benchmarks import geometry
+from benchmarks.engine import connector
+from benchmarks.pools import PEER_TUNING, our_pool, peer_pool
+from benchmarks.servers import HTTP, Server, serving, vllm_serve
+from benchmarks.serving.scale import ENGINES, LONGEST_PROMPT, Scale
+from vllm_kvpool.pool.network import free_ports
+
+TITLES = {
+    "none": "No connector",
+    "kvpool": "KVPoolConnector",
+    "offloading": "OffloadingConnector",
+    "mooncake": "MooncakeStoreConnector, tuned",
+}
+_CPU_ARGUMENTS = ["--enforce-eager", "--block-size=32", "--distributed-executor-backend=uni"]
+_CPU_ENVIRONMENT = {
+    "TORCH_COMPILE_DISABLE": "1",
+    # Or both engines would bind their threads to the same cores.
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+def _arguments(scale: Scale) -> list[str]:
+    return [
+        f"--max-model-len={scale.tokens(LONGEST_PROMPT + 1024)}",
+        f"--kv-cache-memory-bytes={scale.cache_bytes}",
+        *("--max-num-seqs=32", "--enable-prompt-tokens-details", "--disable-uvicorn-access-log"),
+        *([f"--block-size={geometry.BLOCK_SIZE}"] if scale.has_gpu else _CPU_ARGUMENTS),
+    ]
+
+
+def _transfer(name: str, engine: int, scale: Scale) -> dict[str, Any] | None:
+    return {
+        "none": None,
+        "kvpool": connector("KVPoolConnector"),
+        "offloading": connector(
+            "OffloadingConnector", cpu_bytes_to_use=scale.host_bytes // ENGINES
+        ),
+        # Its engines would otherwise answer each other's lookups, and fail a request on a miss.
+        "mooncake": connector("MooncakeStoreConnector", lookup_rpc_port=engine + 1)
+        | {"kv_load_failure_policy": "recompute"},
+    }[name]
+
+
+@contextmanager
+def deployed(
+    names: Sequence[str], scale: Scale, model: Path, logs: Path
+) -> Iterator[dict[str, list[str]]]:
+    """Start all their engines side by side. Yields each contender's URLs."""
+    with ExitStack() as stack:
+        servers, urls = {}, {name: list[str]() for name in names}
+        ports = free_ports(len(names) * ENGINES)
+        for name in names:
+            arguments = _arguments(scale)
+            environment = {} if scale.has_gpu else dict(_CPU_ENVIRONMENT)
+            if name == "kvpool":
+                stack.enter_context(our_pool(logs / "pool", scale.host_bytes))
+                arguments.append("--worker-cls=benchmarks.probe.ProbedWorker")
+                environment["VLLM_SERVER_DEV_MODE"] = "1"  # For /collective_rpc.
+            elif name == "mooncake":
+                tuning = dict(PEER_TUNING)
+                if not scale.has_gpu:
+                    del tuning["VLLM_KV_CACHE_LAYOUT"]  # The CPU's attention has one layout.
+                environment |= stack.enter_context(
+                    peer_pool(logs / "peer", scale.host_bytes, tuning)
+                )
+            for engine in range(ENGINES):
+                command = vllm_serve(model, _transfer(name, engine, scale), *arguments)
+                server = servers[f"{name}-{engine}"] = Server(command, ports.pop(), environment)
+                urls[name].append(server.url)
+        stack.enter_context(serving(logs, servers))
+        # Ours pins its memory in the background; OffloadingConnector does so before it serves.
+        for url in urls.get("kvpool", []):
+            HTTP.post(f"{url}/collective_rpc", json={"method": "kvpool_totals"}).raise_for_status()
+        yield urls

@@ -1,0 +1,49 @@
+"""Generated traffic: conversations, and prompts that never repeat."""
+
+import random
+
+from benchmarks.serving.scale import ENGINES, Scale
+from benchmarks.serving.traffic import ANSWER_TOKENS, Load, Request, completion
+
+_CONVERSATION_TOKENS = 8192
+_TURNS, _TURN_TOKENS = 3, 256
+_UNIQUE_TOKENS, _UNIQUE_REQUESTS_PER_CLIENT, _MIN_UNIQUE_REQUESTS = 4096, 8, 16
+
+
+def conversations(scale: Scale, clients: int, sticky: bool) -> Load:
+    """New conversations that fill the working set by their last turn."""
+    seed = f"conversations/{clients}"
+    chance = random.Random(seed)
+    count = scale.working_set_tokens // _CONVERSATION_TOKENS
+    texts = [scale.text(_CONVERSATION_TOKENS, f"{seed}/{each}") for each in range(count)]
+    requests = []
+    for turn in range(1 + _TURNS):
+        length = scale.tokens(_CONVERSATION_TOKENS - (_TURNS - turn) * _TURN_TOKENS)
+        # In a fixed order, a cache that is a little too small would never hit.
+        for place, each in enumerate(chance.sample(range(count), count)):
+            body = completion(texts[each][:length], ANSWER_TOKENS if turn else 1)
+            requests.append(Request(body, (each if sticky else place) % ENGINES, each))
+    return Load("conversations", clients, requests[count:], untimed=requests[:count])
+
+
+def unique(scale: Scale, clients: int) -> Load:
+    count = max(_MIN_UNIQUE_REQUESTS, clients * _UNIQUE_REQUESTS_PER_CLIENT)
+    prompts = (scale.text(_UNIQUE_TOKENS, f"unique/{clients}/{each}") for each in range(count))
+    requests = [
+        Request(completion(prompt, ANSWER_TOKENS), each % ENGINES, each)
+        for each, prompt in enumerate(prompts)
+    ]
+    return Load("unique", clients, requests)
+
+
+def warm_up(scale: Scale) -> list[Request]:
+    """Each engine computes a prompt and meets the other's, so that its kernels are compiled."""
+    bodies = [
+        completion(scale.text(_CONVERSATION_TOKENS, f"warm-up/{each}"), ANSWER_TOKENS)
+        for each in range(ENGINES)
+    ]
+    return [
+        Request(body, (each + shift) % ENGINES, each)
+        for shift in range(ENGINES)
+        for each, body in enumerate(bodies)
+    ]
