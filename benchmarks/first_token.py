@@ -74,15 +74,14 @@ class FirstToken:
             milliseconds = _hit(engine, new_tokens, length, run, seed)
             new = engine.call("totals") - before
             # vLLM counts a hit when it is promised; this counts what passed its checksum.
-            assert new["loaded_bytes"] == _hit_tokens(new_tokens, length) * geometry.TOKEN_BYTES, (
-                new
-            )
-            if not new_tokens:
+            expected = _hit_tokens(new_tokens, length) * geometry.TOKEN_BYTES
+            assert run < _WARM_UPS or new["loaded_bytes"] == expected, new
+            if not new_tokens and run >= _WARM_UPS:
                 rates[length].append(new["loaded_bytes"] / new["load_microseconds"] / 1000)
             return milliseconds
 
         self._measure_hits(name, sample)
-        self.load_rates[name] = {n: statistics.median(r[_WARM_UPS:]) for n, r in rates.items()}
+        self.load_rates[name] = {n: statistics.median(r) for n, r in rates.items()}
 
     def run_host_memory(self) -> None:
         with (

@@ -25,10 +25,10 @@ BLOCK_SIZE = 64  # The default of vLLM 0.36.
 # For the CPU engine, which is slow in bfloat16 on most processors.
 SMALL_CONFIG = CONFIG | {
     "vocab_size": 1024,
-    "hidden_size": 128,
-    "intermediate_size": 256,
+    "hidden_size": 256,
+    "intermediate_size": 1024,
     "num_hidden_layers": 4,
-    "num_attention_heads": 2,
+    "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "dtype": "float32",
 }

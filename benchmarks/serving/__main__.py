@@ -28,6 +28,12 @@ def _say(text: str) -> None:
     print(f"[{time.monotonic() - _BEGAN:4.0f} s] {text}", flush=True)
 
 
+def _interrupt(*_: object) -> None:
+    """The engines are in process groups of their own, so only unwinding stops them."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # `timeout` sends it twice.
+    raise KeyboardInterrupt
+
+
 def _contenders(options: argparse.Namespace, scale: Scale) -> list[str]:
     possible = [name for name in TITLES if scale.has_gpu or name != "offloading"]
     chosen = list(dict.fromkeys(options.contenders or possible))
@@ -127,8 +133,7 @@ def main() -> None:
         loads, setup = _plan(options, scale)
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    # The engines are in process groups of their own, so only unwinding stops them.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _interrupt)
     results = Results(setup)
     try:
         _run(options, scale, contenders, loads, results)

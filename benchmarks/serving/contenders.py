@@ -30,6 +30,7 @@ _CPU_ENVIRONMENT = {
 def _arguments(scale: Scale) -> list[str]:
     return [
         f"--max-model-len={scale.tokens(LONGEST_PROMPT + 1024)}",
+        f"--dtype={scale.model['dtype']}",  # Or vLLM would halve float32, and the sizes be wrong.
         f"--kv-cache-memory-bytes={scale.cache_bytes}",
         *("--max-num-seqs=32", "--enable-prompt-tokens-details", "--disable-uvicorn-access-log"),
         *([f"--block-size={geometry.BLOCK_SIZE}"] if scale.has_gpu else _CPU_ARGUMENTS),

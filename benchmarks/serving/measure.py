@@ -1,5 +1,6 @@
 """One load on one contender's engines, reduced to figures."""
 
+import asyncio
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -7,7 +8,6 @@ from contextlib import suppress
 
 import httpx
 import numpy as np
-import uvloop
 
 from benchmarks.servers import counts
 from benchmarks.serving.client import send
@@ -19,7 +19,7 @@ _SETTLE_SECONDS = 2
 
 
 def send_untimed(urls: Sequence[str], requests: Sequence[Request], limit_seconds: float) -> None:
-    outcome = uvloop.run(send(urls, requests, _UNTIMED_CLIENTS, limit_seconds))
+    outcome = asyncio.run(send(urls, requests, _UNTIMED_CLIENTS, limit_seconds))
     for reason, count in Counter(outcome.failures).items():
         print(f"    {count} untimed requests failed: {reason}", flush=True)
 
@@ -44,7 +44,7 @@ def measure(contender: str, urls: Sequence[str], load: Load, limit_seconds: floa
         send_untimed(urls, load.untimed, limit_seconds)
     time.sleep(_SETTLE_SECONDS)  # Until the saves of earlier requests have ended.
     before = _counters(urls)
-    replies, failures, seconds = uvloop.run(send(urls, load.requests, load.clients, limit_seconds))
+    replies, failures, seconds = asyncio.run(send(urls, load.requests, load.clients, limit_seconds))
     prompt_tokens = sum(each.prompt_tokens for each in replies)
     # By request, since the server joins tokens into one event when it is behind.
     gaps = [

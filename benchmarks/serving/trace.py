@@ -36,8 +36,11 @@ def _prompt(line: _Line, scale: Scale) -> list[int]:
 
 
 def _reusable_share(lines: list[_Line]) -> float:
-    blocks = [each for line in lines for each in line.hash_ids]
-    return 1 - len(set(blocks)) / len(blocks)
+    seen, reusable = set[int](), 0
+    for line in lines:
+        reusable += min(line.input_length, len(seen.intersection(line.hash_ids)) * _BLOCK_TOKENS)
+        seen.update(line.hash_ids)
+    return reusable / sum(line.input_length for line in lines)
 
 
 def replay(path: Path, scale: Scale, one_in: int, seconds: float, sticky: bool) -> tuple[Load, str]:
@@ -65,6 +68,6 @@ def replay(path: Path, scale: Scale, one_in: int, seconds: float, sticky: bool) 
         f"{len(lines)} of the {len(whole):,} requests in {path.name}: those of one conversation "
         f"in {one_in} that have at most {LONGEST_PROMPT:,} tokens. Their {span / 1000:,.0f} s are "
         f"replayed in {seconds:g} s. An unlimited cache would serve "
-        f"{_reusable_share(lines):.1%} of their blocks."
+        f"{_reusable_share(lines):.1%} of their tokens."
     )
     return Load("trace", None, requests), statement
