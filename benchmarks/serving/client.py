@@ -110,7 +110,9 @@ async def send(
             senders = [run.send_in_turn() for _ in range(clients)]
         last_arrival = max(request.arrival_seconds for request in requests)
         try:
-            await asyncio.wait_for(asyncio.gather(*senders), last_arrival + limit_seconds)
+            async with asyncio.timeout(last_arrival + limit_seconds), asyncio.TaskGroup() as tasks:
+                for sender in senders:
+                    tasks.create_task(sender)
         except TimeoutError:
             run.failures += ["unanswered at the time limit"] * run.unfinished
         progress.cancel()
