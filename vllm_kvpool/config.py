@@ -86,11 +86,11 @@ class PoolSettings(Settings):
     protocol: Literal["tcp", "rdma"] = "tcp"
     device_name: str = ""
 
-    def _in_cluster(self) -> bool:
+    def in_cluster(self) -> bool:
         return self.master_server_address is not None
 
     def _conflicts(self) -> list[str]:
-        if self._in_cluster():
+        if self.in_cluster():
             return []
         conflicts = [
             f"option {name} applies to a cluster: set master_server_address too"
@@ -108,8 +108,8 @@ class ServerSettings(PoolSettings):
     listen: Address | None = None
     idle_timeout: Annotated[float, Field(gt=0)] | None = None
 
-    def _in_cluster(self) -> bool:
-        return super()._in_cluster() or self.listen is not None
+    def in_cluster(self) -> bool:
+        return super().in_cluster() or self.listen is not None
 
 
 class ConnectorSettings(PoolSettings):

@@ -64,10 +64,10 @@ class Cluster:
         self._restart(self.member, lambda server: server.terminate())
 
     def kill_master(self):
-        self.server(self.head).children()[0].kill()
+        pools.master_of(self.server(self.head)).kill()
 
     def pause_master(self):
-        self._pause(self.server(self.head).children()[0])
+        self._pause(pools.master_of(self.server(self.head)))
 
     def pause_head(self):
         self._pause(self.server(self.head))

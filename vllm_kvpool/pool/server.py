@@ -48,7 +48,7 @@ def serve(settings: ServerSettings, on_ready: Callable[[], object]) -> NoReturn:
         except Timeout:
             raise PoolError(f"a pool server is already running at {files.socket}") from None
         _send_native_output_to(files.log)
-        fence = Fence() if _is_private(settings) and not network.enter_private_network() else None
+        fence = None if settings.in_cluster() or network.enter_private_network() else Fence()
         store, master = _join_mooncake(settings, fence is not None, stack)
         engines = Engines(store, on_demand=settings.idle_timeout is not None)
         stack.callback(engines.close)
@@ -102,15 +102,11 @@ def _trim(log: Path) -> None:
             os.truncate(log, 0)
 
 
-def _is_private(settings: ServerSettings) -> bool:
-    return settings.listen is None and settings.master_server_address is None
-
-
 def _join_mooncake(
     settings: ServerSettings, is_fenced: bool, stack: ExitStack
 ) -> tuple[Store, Master | None]:
     size = choose_pool_bytes(settings.pool_size, available_bytes())
-    if not _is_private(settings) and settings.protocol == "tcp":
+    if settings.in_cluster() and settings.protocol == "tcp":
         expect_hosts_to_restart()
     import_mooncake()
     master = None
@@ -124,7 +120,7 @@ def _join_mooncake(
     store = store_type(settings, network.own_address_toward(address), address, size)
     if master is None:
         stack.callback(store.close)
-    if not _is_private(settings) and ipaddress.ip_address(address[0]).is_loopback:
+    if settings.in_cluster() and ipaddress.ip_address(address[0]).is_loopback:
         network.confine_listeners_to_loopback()
         logger.info("Mooncake listens on loopback, where other users of this host can reach it.")
     return store, master

@@ -41,8 +41,7 @@ class Loads:
             load = self._pending[load_id]
             load.good_untils.append(good_until)
             if good_until < load.end:
-                # Offered the same hit again, it would fail for ever; its save mends the pool.
-                load.progress.may_load, load.progress.saved_until = False, 0
+                load.progress.give_up_loading()
             if len(load.good_untils) == self._workers:
                 end = min(self._pending.pop(load_id).good_untils)
                 self._counters.add(

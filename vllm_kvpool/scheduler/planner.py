@@ -194,7 +194,7 @@ class Planner:
         is_busy = plan.tokens > 0 or self.awaits_worker
         self._hits.end_step(is_busy, patience)
         for request_id in self._async_loads.end_step(is_busy, _UNUSED_LOAD_STEPS):
-            self._requests[request_id].may_load, self._requests[request_id].saved_until = False, 0
+            self._requests[request_id].give_up_loading()
         return plan
 
     def take_output(self, output: "KVConnectorOutput") -> None:

@@ -41,6 +41,10 @@ class Progress:
     def has_names(self) -> bool:
         return self.adapter is None or self.adapter.digest is not None
 
+    def give_up_loading(self) -> None:
+        """Offered the same hit again, it would fail for ever; its save mends the pool."""
+        self.may_load, self.saved_until = False, 0
+
     def storable_prompt(self, catalog: Catalog) -> int:
         tokens = self.request.num_prompt_tokens
         whole = catalog.whole_chunks(tokens)
@@ -55,11 +59,8 @@ class Progress:
             tail = Tail(end, compat.hash_of_prefix(self.request, hashes, end, catalog.hash_size))
         return Names(hashes, tail, self.adapter.digest if self.adapter else None)
 
-    def keys(self, catalog: Catalog, group: Group, start: int, end: int) -> list[str]:
-        return [chunk.key for chunk in self.names(catalog).chunks(group, start, end)]
-
     def span(self, catalog: Catalog, group: Group, start: int, end: int, blocks: list[int]) -> Span:
-        keys = self.keys(catalog, group, start, end)
+        keys = [chunk.key for chunk in self.names(catalog).chunks(group, start, end)]
         return Span(group.index, start, end, keys, blocks, self.adapter)
 
 
