@@ -67,8 +67,13 @@ def hold():
 
 @pytest.fixture
 def log(caplog):
-    """vLLM keeps its records from the root logger, where pytest listens."""
+    """vLLM keeps its records from the root logger, and drops our handlers when it configures it."""
+
+    def capture(record):
+        caplog.handler.handle(record)
+        return True
+
     logger = logging.getLogger("vllm.kvpool")
-    logger.addHandler(caplog.handler)
+    logger.addFilter(capture)
     yield caplog
-    logger.removeHandler(caplog.handler)
+    logger.removeFilter(capture)

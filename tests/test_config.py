@@ -45,7 +45,6 @@ def test_values_as_people_type_them(name, typed, value):
         ({"master_server_address": "http://a:1"}, "HOST:PORT"),
         ({"protocol": "udp"}, "protocol='udp': .* 'tcp' or 'rdma'"),
         ({"protocol": "rdma"}, "protocol applies to a cluster"),
-        ({"use_layerwise": True}, "use_layerwise=True is not supported"),
         ({"chunksize": 1, "read_inplace": 1}, "'chunk_size'.*'read_in_place'"),
     ],
 )

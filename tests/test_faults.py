@@ -206,18 +206,21 @@ def slow_down(monkeypatch, operation, seconds):
     monkeypatch.setattr(Session, operation, lambda *args: (time.sleep(seconds), call(*args))[1])
 
 
-@pytest.mark.parametrize("operation", ["exists", "locate"])
-def test_a_pool_that_answers_but_crawls_trips_the_breaker(make_rig, monkeypatch, operation):
+@pytest.mark.parametrize(("operation", "purpose"), [("exists", "lookups"), ("locate", "loads")])
+def test_a_pool_that_answers_but_crawls_trips_the_breaker(
+    make_rig, monkeypatch, log, operation, purpose
+):
     rig = make_rig(engine=NO_LOCAL_CACHE)
     for seed in range(8):
         rig.run(prompt(300, seed))
     slow_down(monkeypatch, operation, 0.65)
+    # One load is quick enough, and so would a batch of all eight be. It is their queue that loses.
+    monkeypatch.setattr(rig.runner._loader, "in_batches", lambda loads: [[x] for x in loads])
     began = time.monotonic()
     outcomes = [rig.add(prompt(300, seed)) for seed in range(8)]
     rig.step_until(lambda: all(outcome.tokens for outcome in outcomes))
     assert time.monotonic() - began < WORST_WAIT_SECONDS
-    link = rig.planner._hits.lookups._link if operation == "exists" else rig.runner._loader._link
-    pools.wait_until(lambda: not link.is_up, seconds=0.4)
+    pools.wait_until(lambda: f"{purpose} pause until it answers" in log.text)
 
 
 def test_a_slow_lookup_holds_up_no_step(make_rig, monkeypatch):

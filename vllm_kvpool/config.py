@@ -13,11 +13,6 @@ from vllm_kvpool.errors import SetupError
 
 MIN_POOL_BYTES = 16 << 20
 
-# Reserved options, each with the one value that describes what the connector does.
-_FIXED_OPTIONS: Mapping[str, object] = {
-    "use_layerwise": False,
-}
-
 
 class Size(ByteSize):
     # Pydantic would read the start of "4GiB 512MiB" and ignore the rest.
@@ -85,6 +80,8 @@ class PoolSettings(Settings):
     metadata_server: str = "P2PHANDSHAKE"
     protocol: Literal["tcp", "rdma"] = "tcp"
     device_name: str = ""
+    ssd: Path | None = None
+    ssd_size: Size | None = None
 
     def in_cluster(self) -> bool:
         return self.master_server_address is not None
@@ -125,12 +122,19 @@ class ConnectorSettings(PoolSettings):
     store_tp_size: Annotated[int, Field(gt=0)] | None = None
     load_policy: Literal["auto", "always"] = "auto"
 
-    def _conflicts(self) -> list[str]:
-        return super()._conflicts() + [
-            f"option {name}={getattr(self, name)!r} is not supported yet; leave it out"
-            for name, value in _FIXED_OPTIONS.items()
-            if getattr(self, name) != value
-        ]
+    @classmethod
+    def read(cls, extra_config: Mapping[str, Any]) -> tuple[Self, list[str]]:
+        """The settings, and notes for the user."""
+        try:
+            return cls.parse(extra_config), []
+        except SetupError as error:
+            raise SetupError(f"kv_connector_extra_config: {error}") from None
+
+    def loads(self, kv_role: str | None) -> bool:
+        return kv_role != "kv_producer"
+
+    def saves(self, kv_role: str | None) -> bool:
+        return kv_role != "kv_consumer" or self.save_decode_cache
 
 
 def pool_directory_path() -> Path:

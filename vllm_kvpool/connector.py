@@ -14,7 +14,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from vllm_kvpool.compat.cache_groups import cache_groups
 from vllm_kvpool.config import ConnectorSettings
-from vllm_kvpool.errors import SetupError
 from vllm_kvpool.jobs import StepPlan, WorkerReport
 from vllm_kvpool.log import logger
 from vllm_kvpool.metrics import Counters, PoolMetrics, PoolStats
@@ -30,13 +29,6 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
 
 
-def _parse(extra_config: dict[str, Any]) -> ConnectorSettings:
-    try:
-        return ConnectorSettings.parse(extra_config)
-    except SetupError as error:
-        raise SetupError(f"kv_connector_extra_config: {error}") from None
-
-
 class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
     """Saves the KV of prompts to a Mooncake pool, and loads it in place of computing it."""
 
@@ -45,7 +37,7 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         transfer = self._kv_transfer_config
-        settings = _parse(transfer.kv_connector_extra_config)
+        settings, notes = ConnectorSettings.read(transfer.kv_connector_extra_config)
         groups = cache_groups(vllm_config, kv_cache_config)
         refuse_unsupported(vllm_config, groups, settings)
         settings = adapt(vllm_config, groups, settings, says_so=role is KVConnectorRole.SCHEDULER)
@@ -60,19 +52,24 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
             # The scheduler reads this after it has built its connector.
             transfer.kv_load_failure_policy = "recompute"
             logger.info("KV pool: set kv_load_failure_policy=recompute, so no request fails.")
+        for note in notes:
+            logger.info("KV pool: %s", note)
         warn_about_environment()
         self._planner = Planner(vllm_config, groups, settings, self.counters)
 
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
         # vLLM asks before it loads the model, so a bad option is reported early.
-        return _parse(extra_config).use_layerwise
+        ConnectorSettings.read(extra_config)
+        return False
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
         """Heads can be stored apart only if each is one run of bytes."""
         assert vllm_config.kv_transfer_config is not None
-        settings = _parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        settings, _ = ConnectorSettings.read(
+            vllm_config.kv_transfer_config.kv_connector_extra_config
+        )
         return "LBHNC" if settings.store_tp_size else None
 
     @property
@@ -114,7 +111,7 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
             request.kv_transfer_params = None
 
     def may_load_async(self, request: "Request") -> bool:
-        return self._settings.load_async and self._kv_transfer_config.is_kv_consumer
+        return self._settings.load_async and self._settings.loads(self._kv_transfer_config.kv_role)
 
     def get_num_new_matched_tokens(
         self, request: "Request", num_computed_tokens: int

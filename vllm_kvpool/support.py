@@ -51,11 +51,6 @@ def adapt(
     return settings.model_copy(update=changes)
 
 
-def is_saver(config: VllmConfig, settings: ConnectorSettings) -> bool:
-    assert config.kv_transfer_config is not None
-    return bool(config.kv_transfer_config.is_kv_producer or settings.save_decode_cache)
-
-
 def has_neighbours(config: VllmConfig) -> bool:
     """In a worker, whether we are part of a MultiConnector, which must then recompute."""
     assert config.kv_transfer_config is not None
@@ -71,8 +66,6 @@ def has_neighbours(config: VllmConfig) -> bool:
 def warn_about_environment() -> None:
     if "PYTHONHASHSEED" in os.environ:
         logger.warning("KV pool: only engines with this PYTHONHASHSEED share these chunks.")
-    if "MOONCAKE_CONFIG_PATH" in os.environ:
-        logger.warning("KV pool: MOONCAKE_CONFIG_PATH is not read; use master_server_address.")
 
 
 def _engine_reasons(config: VllmConfig, settings: ConnectorSettings) -> Iterator[str]:

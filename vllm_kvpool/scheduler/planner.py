@@ -24,7 +24,6 @@ from vllm_kvpool.scheduler.resume_points import ResumePoints
 from vllm_kvpool.scheduler.saves import Saves
 from vllm_kvpool.scheduler.sync_loads import SyncLoads
 from vllm_kvpool.scheduler.workers import Workers
-from vllm_kvpool.support import is_saver
 
 if TYPE_CHECKING:
     from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
@@ -50,8 +49,8 @@ class Planner:
         self._config = config
         self._groups = groups
         self._settings = settings
-        self._is_loader = config.kv_transfer_config.is_kv_consumer
-        self._is_saver = is_saver(config, settings)
+        self._is_loader = settings.loads(config.kv_transfer_config.kv_role)
+        self._is_saver = settings.saves(config.kv_transfer_config.kv_role)
         self._loads_in_step = self._is_loader and not settings.load_async
         self._counters = counters
         self._hits = Hits(settings)

@@ -19,7 +19,7 @@ from vllm_kvpool.log import logger
 from vllm_kvpool.metrics import Counters
 from vllm_kvpool.pool.directory import digests_directory
 from vllm_kvpool.pool.launch import meet_pool
-from vllm_kvpool.support import has_neighbours, is_saver
+from vllm_kvpool.support import has_neighbours
 from vllm_kvpool.worker.adapters import Adapters
 from vllm_kvpool.worker.holdings import find_holdings
 from vllm_kvpool.worker.loader import Loaded, Loader
@@ -43,7 +43,7 @@ class Runner:
     ) -> None:
         assert config.kv_transfer_config is not None
         self._config = config
-        self._role = config.kv_transfer_config
+        self._role = config.kv_transfer_config.kv_role
         self._groups = groups
         self._num_blocks = num_blocks
         self._settings = settings
@@ -87,7 +87,7 @@ class Runner:
     def _share(self) -> None:
         """Only while the cache holds no KV of other weights."""
         if self._identity.is_private:
-            if self._role.kv_role != "kv_both":
+            if self._role != "kv_both":
                 return  # Nobody would read what it saved, or save what it looked for.
             logger.info("KV pool: the weights are unknown, so chunks are for this engine alone.")
         self._shared_as = self._identity.digest()
@@ -115,10 +115,10 @@ class Runner:
         if self._movers:
             return
         shared = (self._holdings.shards, self._device, self._counters, self._settings)
-        if self._role.is_kv_consumer:
+        if self._settings.loads(self._role):
             self._loader = Loader(*shared)
             self._movers.append(self._loader)
-        if is_saver(self._config, self._settings):
+        if self._settings.saves(self._role):
             self._saver = Saver(*shared)
             self._movers.append(self._saver)
 
