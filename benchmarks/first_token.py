@@ -77,7 +77,7 @@ class FirstToken:
             expected = _hit_tokens(new_tokens, length) * geometry.TOKEN_BYTES
             assert run < _WARM_UPS or new["loaded_bytes"] == expected, new
             if not new_tokens and run >= _WARM_UPS:
-                rates[length].append(new["loaded_bytes"] / new["load_microseconds"] / 1000)
+                rates[length].append(new["loaded_bytes"] / new["load_seconds"] / 1e9)
             return milliseconds
 
         self._measure_hits(name, sample)

@@ -52,7 +52,7 @@ def _measure(engine: Engine, tokens: int) -> tuple[float, float, float]:
         answer = engine.call("first_token", tokens, 0)
         new = engine.call("totals") - before
         assert answer.cached_tokens > 0.95 * tokens and not new["corrupt_chunks"], (answer, new)
-        rate = new["loaded_bytes"] / new["load_microseconds"] / 1000
+        rate = new["loaded_bytes"] / new["load_seconds"] / 1e9
         samples.append((new["loaded_bytes"] / 2**20, rate, answer.milliseconds))
     size, rate, milliseconds = map(statistics.median, zip(*samples[_WARM_UPS:], strict=True))
     return size, rate, milliseconds

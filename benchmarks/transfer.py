@@ -80,7 +80,7 @@ def measure(folder: Path) -> dict[str, float]:
 
         def load(loader: Loader, run: int) -> None:
             loaded = loader.submit([Load(0, "", 0, _TOKENS, spans[run])], device.mark()).result()
-            assert loaded and loaded.good_until == {0: _TOKENS}
+            assert loaded and loaded.ends[0].good_until == _TOKENS
 
         figures["Load in place, GB/s"] = _rate(lambda run: load(loader, run))
         loader.model_is_idle = False

@@ -9,6 +9,7 @@ os.environ.update(
     VLLM_CPU_OMP_THREADS_BIND="nobind",
     OMP_NUM_THREADS="1",
 )
+os.environ.pop("MOONCAKE_CONFIG_PATH", None)  # Or the tests would join a real cluster.
 
 from vllm import platforms
 

@@ -13,7 +13,7 @@ import torch
 from tests.support import pools
 from tests.support.caches import Shape
 from tests.support.checkpoints import DEVICE, prompt
-from vllm_kvpool.device import open_device
+from vllm_kvpool.device import Stage, open_device
 from vllm_kvpool.jobs import Span
 from vllm_kvpool.worker import PageLayout
 from vllm_kvpool.worker.chunk_format import ChunkFormat
@@ -42,8 +42,8 @@ def documented_object(key, layers):
 class Copier:
     """One chunk of two blocks, whose layers have pages of the given sizes."""
 
-    def __init__(self, *page_bytes, model_is_idle=False):
-        self.model_is_idle = model_is_idle
+    def __init__(self, *page_bytes, way="beside the model"):
+        self.way = way
         self.layers = [
             torch.randint(256, (BLOCKS, 1, 1, size), dtype=torch.uint8, device=DEVICE)
             for size in page_bytes
@@ -68,26 +68,37 @@ class Copier:
         for address in self.ranges:
             self.device.unpin(address)
 
-    def _copy(self, plan, key, block_ids, start=0, model_is_idle=False):
-        pages = self.format.pages([Span(0, start, 2 * BLOCK, [key], block_ids[start // BLOCK :])])
-        stream = self.device.stream(pages.size)
+    def _pages(self, key, block_ids, start=0):
+        return self.format.pages([Span(0, start, 2 * BLOCK, [key], block_ids[start // BLOCK :])])
+
+    def _copy(self, copy, *arguments):
+        stream = self.device.stream(1)  # Its tables have to grow.
         pools.wait_until(partial(self.device.has_reached, self.device.mark()))
-        return stream.start(plan([key], self.slots, pages), model_is_idle)()
+        return stream.start(copy, *arguments)()
 
     def save(self, key, block_ids):
-        self.format.seal(self.slots, self._copy(self.format.plan_save, key, block_ids))
+        copy = self.format.plan_save([key], self.slots, self._pages(key, block_ids))
+        self.format.seal(self.slots, self._copy(copy))
 
     def load(self, key, block_ids, start=0):
-        sums = self._copy(self.format.plan_load, key, block_ids, start, self.model_is_idle)
-        return self.format.verify(self.slots, sums).item()
+        trailers, pages = self.format.read_trailers(self.slots), self._pages(key, block_ids, start)
+        copy = self.format.plan_load([key], self.slots, pages, trailers.sums)
+        layers, markers = range(len(self.layers) * (self.way == "in stages")), []
+        stages = [Stage(slice(layer, layer + 1), markers.append) for layer in layers]
+        sums = self._copy(copy, self.way == "alone", stages)
+        assert len(markers) == len(stages) and all(map(self.device.has_reached, markers))
+        return self.format.verify(trailers, sums).item()
+
+
+each_way = pytest.mark.parametrize("way", ["beside the model", "alone", "in stages"])
 
 
 @pytest.mark.parametrize(
     "page_bytes", [(16,), (8192, 48, 4112), (65536 + 16, 131072), (262144, 4096, 131088)]
 )
-@pytest.mark.parametrize("model_is_idle", [False, True], ids=["beside-model", "alone"])
-def test_an_object_has_the_documented_bytes_and_loads_back(page_bytes, model_is_idle):
-    with Copier(*page_bytes, model_is_idle=model_is_idle) as copier:
+@each_way
+def test_an_object_has_the_documented_bytes_and_loads_back(page_bytes, way):
+    with Copier(*page_bytes, way=way) as copier:
         copier.save("key", [5, 2])
         layers = [layer[[5, 2]].cpu().numpy().tobytes() for layer in copier.layers]
         assert copier.object[:] == documented_object("key", layers)
@@ -98,7 +109,7 @@ def test_an_object_has_the_documented_bytes_and_loads_back(page_bytes, model_is_
 
 @pytest.mark.parametrize("page_bytes", [4096, 262144])
 def test_blocks_outside_the_span_are_checked_but_not_written(page_bytes):
-    with Copier(page_bytes, model_is_idle=True) as copier:
+    with Copier(page_bytes, way="alone") as copier:
         copier.save("key", [5, 2])
         expected = copier.layers[0][[0, 2, 2, 3, 4, 5, 6, 7]]
         assert copier.load("key", [7, 1], start=BLOCK)
@@ -108,6 +119,18 @@ def test_blocks_outside_the_span_are_checked_but_not_written(page_bytes):
         copier.object[0] ^= 1
         copier.object[2 * page_bytes - 1] ^= 1
         assert not copier.load("key", [7, 1], start=BLOCK)
+
+
+@each_way
+@pytest.mark.parametrize("page_bytes", [4096, 262144])
+def test_a_layer_that_fails_its_checksum_is_zeroed_and_no_other_page(page_bytes, way):
+    with Copier(page_bytes, page_bytes, way=way) as copier:
+        copier.save("key", [5, 2])
+        expected = [copier.layers[0][[0, 2, 2, 3, 4, 5, 6, 5]], copier.layers[1].clone()]
+        expected[1][[7, 1]] = 0
+        copier.object[3 * page_bytes] ^= 1
+        assert not copier.load("key", [7, 1])
+        assert all(map(torch.equal, copier.layers, expected))
 
 
 def test_the_checksum_sees_flips_swaps_and_another_key():

@@ -71,6 +71,18 @@ def test_a_new_process_gets_the_result_of_a_local_hit(
         }
 
 
+def test_loading_by_layer_gives_the_result_of_a_local_hit(model, no_pool, this_host):
+    """The first prefill shows which layers wait. On the GPU, the last prompt's may be a full graph."""
+    steps = [["generate", prompt(20), 1], ["count_gates"], *GENERATE, ["count_gates"], ["describe"]]
+    transfer = transfer_config("kv_consumer", use_layerwise=True)
+    _, _, *results, gates, engine = run_engine(model, transfer, steps, this_host[0], **EXTENSIBLE)
+    assert [result["cached"] for result in results] == list(HITS.values())
+    for result, expected in zip(results, no_pool["local_hit"], strict=True):
+        assert_same(result, expected)
+    assert len(gates) >= 3 - HAS_GPU and min(gates) > 2
+    assert engine["cuda_graphs"] == ("FULL_AND_PIECEWISE" if HAS_GPU else "NONE")
+
+
 def test_control_the_comparison_fails_on_wrong_kv(model, no_pool, this_host):
     steps = [["swap_layers_on_load"], *GENERATE]
     _, *results = run_engine(model, transfer_config("kv_consumer"), steps, this_host[0])

@@ -116,12 +116,12 @@ def test_a_short_load_goes_ahead_of_a_long_one_that_has_begun(
     rig, sizes, may_go_on = make_rig(read_in_place=read_in_place), [], threading.Event()
     start = rig.runner._loader._stream.start
 
-    def watched_start(table, *rest):
-        sizes.append(len(table))
+    def watched_start(copy, *rest):
+        sizes.append(len(copy.pages))
         may_go_on.wait()
         if short_one_fails and len(sizes) == 2:
             raise PoolError("injected")
-        return start(table, *rest)
+        return start(copy, *rest)
 
     rig.runner._loader._stream.start = watched_start
     if short_one_fails:  # The long one has yet to clean up after this when the session ends.
@@ -135,7 +135,7 @@ def test_a_short_load_goes_ahead_of_a_long_one_that_has_begun(
     assert sizes[1] == 6 < sizes[0]  # The pages of one chunk.
     if short_one_fails:
         assert (short.computed, long.computed) == (100, 1000 - CHUNK)
-        assert rig.totals["corrupt_chunks"] == 1 and len(sizes) == 3
+        assert rig.totals["corrupt_chunks"] == 1 and len(sizes) == 2
     else:
         assert (short.computed, long.computed) == (36, 40)
 
@@ -385,7 +385,7 @@ def test_beside_another_connector_that_hits(make_rig, is_first):
         make_rig().run(prompt(300))  # We have a hit too, but vLLM takes the first.
     rig = make_rig(role="kv_consumer", neighbour=theirs, is_first=is_first)
     assert rig.run(prompt(300)).computed == 300 - 256
-    assert not rig.totals and not any(loads or save for loads, save in rig.plans)
+    assert not any(loads or save for loads, save in rig.plans)
 
 
 def test_what_another_connector_failed_to_load_is_not_saved(make_rig):

@@ -1,6 +1,5 @@
 """Seeded schedules on the rig, and proof that they notice when a guard is missing."""
 
-import numpy as np
 import pytest
 
 from tests.support import pools, schedules
@@ -24,13 +23,15 @@ def test_no_wrong_token_lost_request_or_leak(models):
     expected = [f"aborts while {state}" for state in states]
     expected += ["preemptions", "resets", "new weights", "corrupt_chunks", "failed_load_tokens"]
     expected += ["chunks_fetched", "chunks_read_in_place", "full in put", "late in get"]
+    expected += ["loads by layer"]
     assert [name for name in expected if not seen[name]] == []
 
 
 def test_a_seed_repeats(models):
     first, second = (schedules.run(range(10), models) for _ in range(2))
-    del first["load_microseconds"], second["load_microseconds"]
-    assert first == second
+    assert [name for name in first | second if first[name] != second[name]] == [
+        name for name in first if name.endswith("_seconds")
+    ]
 
 
 GUARDS = {
@@ -39,11 +40,7 @@ GUARDS = {
         "scheduler.pins.BlockPins._let_go": lambda *_: None,
     },
     "event wait": {"worker.mover.Mover._await_model": lambda *_: True},
-    "checksum": {
-        "worker.chunk_format.ChunkFormat.verify": lambda _, objects, sums: np.ones(
-            len(objects), bool
-        )
-    },
+    "checksum": {"worker.chunk_format.ChunkFormat.verify": lambda _, trailers, sums: trailers.fit},
     "identity in the key": {"keys.identity.EngineIdentity.digest": lambda _: "any"},
 }
 

@@ -12,6 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
+from vllm_kvpool import compat
 from vllm_kvpool.compat.cache_groups import cache_groups
 from vllm_kvpool.config import ConnectorSettings
 from vllm_kvpool.jobs import StepPlan, WorkerReport
@@ -22,6 +23,7 @@ from vllm_kvpool.support import adapt, refuse_unsupported, warn_about_environmen
 from vllm_kvpool.worker.runner import Runner
 
 if TYPE_CHECKING:
+    from vllm.distributed.kv_events import KVCacheEvent
     from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -61,7 +63,7 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
         # vLLM asks before it loads the model, so a bad option is reported early.
         ConnectorSettings.read(extra_config)
-        return False
+        return False  # A step that replays a full graph loads all its layers first.
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
@@ -109,6 +111,7 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         # Clients can put anything here, and with a connector vLLM 0.36 takes it for a dict.
         if not isinstance(request.kv_transfer_params, dict):
             request.kv_transfer_params = None
+        self._planner.greet(request)
 
     def may_load_async(self, request: "Request") -> bool:
         return self._settings.load_async and self._settings.loads(self._kv_transfer_config.kv_role)
@@ -136,6 +139,9 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         return False, self._planner.finish(request)  # Saves pin their own blocks.
 
     request_finished_all_groups = request_finished
+
+    def take_events(self) -> list["KVCacheEvent"]:
+        return self._planner.take_events()
 
     def has_pending_block_frees(self) -> bool:
         return self._planner.has_pinned_blocks
@@ -165,10 +171,10 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         self._runner.begin_step(connector_metadata)
 
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
-        self._runner.start_loads()
+        self._runner.start_loads(compat.runs_layer_hooks(forward_context))
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """Nothing to wait for: a load is whole before its request runs."""
+        self._runner.hooks.reach(layer_name)
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: object, **kwargs: Any

@@ -1,7 +1,8 @@
 """What crosses between the scheduler and the workers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
@@ -39,6 +40,26 @@ class Load:
 
 def count_tokens(ranges: Iterable[Span | Load]) -> int:
     return sum(each.end - each.start for each in ranges)
+
+
+class LoadEnd(NamedTuple):
+    """How a load went on one worker."""
+
+    id: int
+    good_until: int
+    """The token before which nothing is missing."""
+    cause: str = ""
+    """Of the rest's failure."""
+    far_shares: Mapping[str, float] = {}
+    """The part that came from each source other than this host's memory."""
+
+
+class SlowRates(NamedTuple):
+    """The pool's tokens per second, for each kind of load that is slower than prefill."""
+
+    near: float | None = None
+    """Of chunks in this host's memory."""
+    far: float | None = None
 
 
 @dataclass(frozen=True)
@@ -84,13 +105,17 @@ class Storage:
 class WorkerState:
     identity: str | None
     """None while it shares nothing."""
+    facts: Mapping[str, str]
+    """What the identity is made of, for people to compare."""
     storage: Storage
     has_neighbours: bool = False
     """Whether other connectors load into the same cache."""
     bad_steps: int = 0
     """Steps so far whose forward pass ran on a failed synchronous load."""
-    slow_load_rate: float | None = None
+    slow_rates: SlowRates = field(default_factory=SlowRates)
     stale_adapters: frozenset[Adapter] = frozenset()
+    paused: frozenset[str] = frozenset()
+    """The kinds of work whose breaker is open."""
 
 
 @dataclass
@@ -98,9 +123,9 @@ class WorkerReport(KVConnectorWorkerMetadata):
     states: dict[Place, WorkerState]
     released_saves: list[int]
     """The jobs whose blocks have been copied out."""
-    ended_saves: int
-    ended_loads: list[tuple[int, int]]
-    """Each load's id, and the token up to which it arrived."""
+    ended_saves: list[tuple[int, bool]]
+    """Each job's id, and whether the pool has all of its chunks."""
+    ended_loads: list[LoadEnd]
 
     def aggregate(self, other: KVConnectorWorkerMetadata) -> "WorkerReport":
         """Merge in another worker's report, or a later one that vLLM has polled between steps."""

@@ -40,8 +40,10 @@ def adapt(
     """Set aside the options that this engine cannot follow, and that change no answer."""
     changes: dict[str, Any] = {}
     recovers = is_plain(groups) and compat.recovers_from_sync_load_failure(config)
-    if not settings.load_async and not recovers:
-        changes["load_async"] = True
+    if recovers and settings.use_layerwise:
+        changes["load_async"] = False
+    elif not recovers and (settings.use_layerwise or not settings.load_async):
+        changes |= {"load_async": True, "use_layerwise": False}
         if says_so:
             logger.warning("KV pool: loading asynchronously; here vLLM cannot redo a failed step.")
     if settings.chunk_size and not is_plain(groups):

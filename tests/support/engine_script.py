@@ -99,6 +99,19 @@ def swap_layers_on_load(llm):
     ChunkFormat.pages = lambda self, spans: pages(self, spans)[..., ::-1]
 
 
+def count_gates(llm):
+    """Of each load by layer since the first call."""
+    from vllm_kvpool.worker.layerwise import Gates
+
+    if not hasattr(Gates, "counts"):
+        Gates.counts, copy_in_turn = [], Gates.copy_in_turn
+        Gates.copy_in_turn = lambda self, *arguments: (
+            Gates.counts.append(len(self.markers)),
+            copy_in_turn(self, *arguments),
+        )[1]
+    return list(Gates.counts)
+
+
 def sleep(llm, level):
     llm.sleep(level)
     if level == 2:

@@ -20,7 +20,7 @@ class Layer:
     """One layer on one worker. Values depend on the head, not on which rank has it."""
 
     def __init__(self, view, index, group, shape, place):
-        self.words, self.group, self._kind = view.view(torch.int16), group, shape.layers[index]
+        self.words, self.group, self.kind = view.view(torch.int16), group, shape.layers[index]
         _, heads, self._slots, width = self.words.shape
         self._pattern = torch.arange(heads * width).view(heads, width) + 999 * index
         self._pattern += shape.first_head(place) * width
@@ -31,11 +31,11 @@ class Layer:
     def reads_and_writes(self, states, table, start):
         """For each, the blocks, the slots and the values."""
         end = len(states)
-        if self._kind == "state":
+        if self.kind == "state":
             positions = torch.tensor([start - 1, end - 1][start == 0 :])
             blocks, slots = positions // BLOCK, 0 * positions
         else:
-            reach = {"full": start, "chunked": start % LOCAL_CHUNK}.get(self._kind, WINDOW - 1)
+            reach = {"full": start, "chunked": start % LOCAL_CHUNK}.get(self.kind, WINDOW - 1)
             positions = torch.arange(max(0, start - reach), end)
             positions = positions[positions % self._ranks == self._rank]
             blocks = positions // (self._slots * self._ranks)
@@ -50,6 +50,7 @@ class Layer:
 class Forward:
     def __init__(self, layers, weights):
         self.weights = weights
+        self.before_layer = lambda layer: None
         self._layers = layers
         self._writes = []
         self._withheld = []
@@ -65,6 +66,9 @@ class Forward:
             (blocks, slots, values), write = layer.reads_and_writes(
                 states, tables[layer.group], end - count
             )
+            if layer.kind != "state":
+                _write(layer.words, *write)  # As vLLM does, before the layer waits for its load.
+                self.before_layer(layer)
             is_wrong |= not torch.equal(layer.words[blocks, :, slots], values)
             writes.append((layer.words, *write))
         for words, blocks, slots, values in writes:

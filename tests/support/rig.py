@@ -14,10 +14,11 @@ from collections import Counter, deque
 from contextlib import ExitStack
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 from vllm import EngineArgs, SamplingParams
-from vllm.config import KVTransferConfig
+from vllm.config import CUDAGraphMode, KVTransferConfig
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory, KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
@@ -128,6 +129,7 @@ class Rig:
             group_of = {name: index for index, group in groups for name in group.layer_names}
             for name, index in shape.layers_of(place).items():
                 layers.append(Layer(self.kvs[-1][name], index, group_of[name], shape, place))
+                layers[-1].name, layers[-1].worker = name, self.workers[-1]
         self.worker, self.kv, self.cache = self.workers[0], self.kvs[0], caches[0]
         kv_cache_utils.init_none_hash(sha256)
         self._hash_size = scheduler_cache.hash_block_size
@@ -150,6 +152,8 @@ class Rig:
         self.forward = Forward(layers, checkpoint_name(model))
         self.outcomes = {}
         self.plans = []
+        self.forward_context = {"cudagraph_runtime_mode": CUDAGraphMode.PIECEWISE}
+        self.unhooked_layers = set()
         self.before_forward = self.after_forward = self.before_delivery = lambda: None
         self._ids = itertools.count()
         self._in_flight = deque()
@@ -237,7 +241,7 @@ class Rig:
                 assert len(outcome.tokens) == outcome.request.max_tokens, "a request was lost"
         assert self.held_blocks == 0, "blocks have leaked"
         assert not any(self._unreported_loads.values())
-        assert not any(runner._loads or runner._saves or runner._puts for runner in self.runners)
+        assert not any(r._loads or r._copying_saves or r._open_saves for r in self.runners)
         assert not (self.planner._async_loads._holders or self.planner._loads._pending)
         assert self.planner._requests.keys().isdisjoint(self.outcomes)
 
@@ -291,10 +295,12 @@ class Rig:
             worker.handle_preemptions(metadata)
             worker.bind_connector_metadata(pickle.loads(pickle.dumps(metadata)))
             if step.has_sync_kv_loads:
-                worker.start_load_kv(None)
+                worker.start_load_kv(SimpleNamespace(attn_metadata={}, **self.forward_context))
         ids = list(step.num_scheduled_tokens)
         self.forward.begin_step()
         self.before_forward()
+        has_hooks = ids and self.forward_context["cudagraph_runtime_mode"] != CUDAGraphMode.FULL
+        self.forward.before_layer = self._call_hook if has_hooks else lambda _: None
         sampled = [self._forward(each, step.num_scheduled_tokens[each]) for each in ids]
         self.after_forward()
         output = {"req_ids": ids, "sampled_token_ids": sampled}
@@ -309,6 +315,10 @@ class Rig:
         while len(self._in_flight) >= (self.config.max_concurrent_batches if ids else 1):
             self._deliver()
         return bool(ids)
+
+    def _call_hook(self, layer):
+        if layer.name not in self.unhooked_layers:
+            layer.worker.wait_for_layer_load(layer.name)
 
     def _end_step(self, worker, step):
         if not step.has_sync_kv_loads:

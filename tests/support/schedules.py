@@ -19,6 +19,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import psutil
+from vllm.config import CUDAGraphMode
 from vllm.v1.request import RequestStatus
 
 from tests.support import pools
@@ -28,10 +29,13 @@ from tests.support.forward import SAMPLED_TOKEN
 from tests.support.rig import Rig
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool.client import Session
+from vllm_kvpool.worker.layerwise import Gates
 
 MAX_STEPS_TO_FINISH = 10_000
 PARAMETERS = [None, "text", {"cache_salt": "a"}, *[{"do_remote_decode": True}] * 2]
 PARAMETERS += [{"do_remote_prefill": True}] * 2
+PARAMETERS += [{"skip_load": True}, {"max_offload_tokens": 100}]
+LOAD_MODES = [*[{"load_async": True}] * 3, {"load_async": False}, *[{"use_layerwise": True}] * 2]
 
 # Engines of one family share the pool, with whichever options they are listed with.
 PLAIN = [(Shape(("full",) * 2, heads=1), {})]
@@ -145,13 +149,33 @@ class Schedule:
                 raise PoolError("injected")  # "late": the server did the work all the same.
             return result
 
-        ticks = itertools.count()
+        def copy_in_turn(*arguments):
+            self.seen["loads by layer"] += 1
+            return real_copy_in_turn(*arguments)
+
+        def wait(futures, seconds, _):
+            for future in futures if seconds is None else ():
+                future.result()
+
+        class SteppedFuture(Future):
+            def result(gate):
+                loaders = [r._loader.lane for x in self._rigs for r in x.runners if r.hooks._gates]
+                while not gate.done():
+                    next(lane for lane in loaders if lane.tasks).run_next()
+                return super().result()
+
+        ticks, real_copy_in_turn = itertools.count(), Gates.copy_in_turn
         real_call, self._may_fail = Session._call, False
         for name, value in {
             "worker.mover.Lane": make_lane,
             "scheduler.lookup.Lane": make_lane,
             "scheduler.lookup._WAIT_SECONDS_PER_STEP": 0,
             "scheduler.lookup._DEADLINE_SECONDS": 1e9,
+            "scheduler.hits._FRESH_SECONDS": self.random.choice([-1, 1e9]),
+            "worker.layerwise._MIN_STAGE_BYTES": 0,
+            "worker.layerwise.Gates.copy_in_turn": copy_in_turn,
+            "worker.layerwise.Future": SteppedFuture,
+            "worker.open_loads.wait": wait,
             "worker.runner._IDLE_WAIT_SECONDS": 0,
             "worker.loader._SHORT_BYTES": 20 << 10,
             "scheduler.planner._UNUSED_LOAD_STEPS": 50,
@@ -193,7 +217,7 @@ class Schedule:
                 engine=engine,
                 neighbour=choose([None] * 6 + [neighbour]),
                 is_first=choose([True, False]),
-                load_async=choose([True, False]),
+                **choose(LOAD_MODES),
                 read_in_place=choose([True, False]),
                 save_decode_cache=choose([True, False, False]),
                 discard_partial_chunks=choose([True, True, False]),
@@ -228,6 +252,8 @@ class Schedule:
 
     def _step(self, rig):
         self._may_fail = True
+        mode = self.random.choice([CUDAGraphMode.FULL, *[CUDAGraphMode.PIECEWISE] * 4])
+        rig.forward_context["cudagraph_runtime_mode"] = mode
         rig.step()
         self._may_fail = False
         # A load is over too soon for the other events to meet it often.

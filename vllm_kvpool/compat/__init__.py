@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vllm import distributed
-from vllm.config import KVTransferConfig, LoadConfig, ModelConfig, VllmConfig
+from vllm.config import CUDAGraphMode, KVTransferConfig, LoadConfig, ModelConfig, VllmConfig
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.utils.hashing import sha256_cbor
 from vllm.v1.core import kv_cache_utils
@@ -83,6 +83,13 @@ def recovers_from_sync_load_failure(config: VllmConfig) -> bool:
     return not (has_steps_in_flight or config.use_v2_model_runner or config.speculative_config)
 
 
+def runs_layer_hooks(forward_context: Any) -> bool:
+    """A full CUDA graph replays no Python. The new runner gives an empty context for one."""
+    if forward_context is None or forward_context.attn_metadata is None:
+        return False
+    return bool(forward_context.cudagraph_runtime_mode != CUDAGraphMode.FULL)
+
+
 def configured_at_ns(config: VllmConfig) -> int:
     """A moment before the weights were read."""
     return int(config.instance_id.split("_")[0])  # Ray adds the data-parallel rank.
@@ -120,6 +127,24 @@ def outer_transfer_config(own: KVTransferConfig) -> KVTransferConfig | None:
     """In a worker, the settings of the MultiConnector that we are part of, if any."""
     outer = get_kv_transfer_group()._kv_transfer_config if has_kv_transfer_group() else own
     return None if outer is own else outer
+
+
+def describe_blocks(manager: Any, request: Request, group: int, size: int, blocks: range) -> Any:
+    """The `BlockStored` event that vLLM would publish for these blocks of its own cache."""
+    pool = manager.block_pool
+    waiting, pool.kv_event_queue = pool.kv_event_queue, []
+    try:
+        pool.emit_cached_block_events(request, blocks.stop, size, group)
+        (event,) = manager.take_events()
+    finally:
+        pool.kv_event_queue = waiting
+    # It makes them only from the first block on.
+    event.parent_block_hash = event.block_hashes[blocks.start - 1] if blocks.start else None
+    event.token_ids = event.token_ids[blocks.start * size :]
+    for name in ("block_hashes", "extra_keys", "lookahead_token_ids"):
+        if by_block := getattr(event, name, None):
+            setattr(event, name, by_block[blocks.start :])
+    return event
 
 
 def intercept_prefix_cache_reset(

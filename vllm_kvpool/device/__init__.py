@@ -1,7 +1,7 @@
 """The copy between KV pages and host memory, which also computes the checksum."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,27 +11,48 @@ if TYPE_CHECKING:
 
 Words = NDArray[np.uint64]
 
-# A copy is a table of these rows, one for each page. Addresses and sizes are multiples of
-# ALIGNMENT. A target of 0 means that the page is only summed.
-SOURCE, TARGET, SIZE, SALT, SUM = range(5)
-COLUMNS = 5
+# A run is consecutive bytes of host memory, and the pages of one size that they belong in. It is a
+# row of these columns. Addresses and sizes are multiples of ALIGNMENT.
+HOST, FIRST_PAGE, PAGE_COUNT, PAGE_BYTES, SALT, MODE, SUM = range(7)
+COLUMNS = 7
 ALIGNMENT = 16
 
-# Word i of a page adds mix(word ^ (salt + i * STEP)) to the page's sum, modulo 2**64.
+# The modes. A load gives the SUM that it expects, and its pages are zeroed if it has another:
+# attention kernels mask unused slots, but a NaN there gets through. CHECK is a load whose bytes
+# are in the pages already.
+LOAD, SAVE, CHECK = range(3)
+
+# Word i of a run adds mix(word ^ (salt + i * STEP)) to the run's sum, modulo 2**64.
 # The constants and `mix` are those of SplitMix64.
 STEP = 0x9E3779B97F4A7C15
 MULTIPLIER_1 = 0xBF58476D1CE4E5B9
 MULTIPLIER_2 = 0x94D049BB133111EB
 
 
+class Copy(NamedTuple):
+    runs: Words
+    pages: Words
+    """The addresses that FIRST_PAGE indexes. For a 0, a load only sums and a save does nothing."""
+
+
+class Stage(NamedTuple):
+    """Some consecutive runs of a load."""
+
+    runs: slice
+    on_queued: Callable[[object], object]
+    """Gets a marker for their end, as soon as the model can wait for that."""
+
+
 class CopyStream(Protocol):
     """Runs the copies of one thread, apart from the model's work."""
 
-    def start(self, table: Words, model_is_idle: bool = False) -> Callable[[], Words]:
-        """Start a copy, and return a function that waits for it and gives each page's sum.
+    def start(
+        self, copy: Copy, model_is_idle: bool = False, stages: Sequence[Stage] = ()
+    ) -> Callable[[], Words]:
+        """Start a copy, and return a function that waits for it and gives each run's sum.
 
-        At most two copies may be awaiting that call, and they may overlap. A load may say
-        that the model is idle, and then takes whatever parts of the device are fastest.
+        At most two copies may be awaiting that call, and they may overlap. A load may say that
+        the model is idle, or go in stages, and then takes the fastest way across the link.
         """
 
     def drain(self) -> None: ...
@@ -46,10 +67,11 @@ class Device(Protocol):
     def seconds_between(self, first: object, second: object) -> float | None:
         """None until the model has reached both markers."""
 
-    def stream(self, max_pages: int) -> CopyStream: ...
+    def hold_model_until(self, marker: object) -> None:
+        """Have the model's later work wait for a stage. The caller does not wait."""
 
-    def zeros(self, size: int) -> "torch.Tensor":
-        """A tensor of so many zero bytes, which copies can reach."""
+    def stream(self, usual_words: int) -> CopyStream:
+        """With room set aside for a `Copy` of so many words."""
 
     def pin(self, address: int, size: int) -> bool:
         """Let copies reach this host memory; False if that was refused."""

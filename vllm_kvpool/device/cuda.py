@@ -1,114 +1,102 @@
-"""The copy on CUDA: the Triton kernel, helped by the copy engines while the model is idle.
+"""The copy on CUDA: the Triton kernel, helped by the copy engines where the model can spare them.
 
 The constants were measured on H100s whose link carries 55 GB/s.
 """
 
-import ctypes
 import itertools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from vllm_kvpool.device import COLUMNS, SIZE, SOURCE, SUM, TARGET, Words, triton_kernel
+from vllm_kvpool import device
+from vllm_kvpool.device import Copy, Stage, Words, dma, triton_kernel
 
 # Each program keeps a multiprocessor from the model, so beside it a copy runs just enough of them
 # to have this much in flight, which fills the link.
 _BYTES_IN_FLIGHT = 128 << 10
 _MAX_PROGRAMS_BESIDE_MODEL = 16
 _PROGRAMS_ALONE = 128
-# The copy engines move large pages 4 to 12% faster than the kernel, but the model's own small
-# copies would queue behind them for 10 ms and more.
-_MIN_DMA_BYTES = 128 << 10
-
-# In drivers for CUDA 12.8 and later.
-_memcpy_batch = getattr(ctypes.CDLL("libcuda.so.1"), "cuMemcpyBatchAsync", None)
-_IN_STREAM_ORDER = np.array([1, 0, 0, 0, 0, 0], np.int32)  # A CUmemcpyAttributes.
 
 
-def _start_dma(rows: Words, stream: torch.cuda.Stream) -> None:
-    assert _memcpy_batch is not None
-    columns = np.ascontiguousarray(rows[:, [TARGET, SOURCE, SIZE]].T)
-    first_row, failed_row = ctypes.c_size_t(0), ctypes.c_size_t()
-    status = _memcpy_batch(
-        *(column.ctypes for column in columns),
-        ctypes.c_size_t(len(rows)),
-        *(_IN_STREAM_ORDER.ctypes, ctypes.byref(first_row), ctypes.c_size_t(1)),
-        ctypes.byref(failed_row),
-        ctypes.c_void_p(stream.cuda_stream),
-    )
-    if status:
-        raise RuntimeError(f"cuMemcpyBatchAsync failed with status {status}")
+class _Slot:
+    """A CUDA stream, and room for the table of its copy."""
 
+    def __init__(self, gpu: torch.device, words: int) -> None:
+        self.stream = torch.cuda.Stream(gpu, priority=-1)  # Or it would queue behind a prefill.
+        self._allocate(words)
 
-class _Slot(NamedTuple):
-    stream: torch.cuda.Stream
-    host_table: torch.Tensor
-    device_table: torch.Tensor
+    def _allocate(self, words: int) -> None:
+        self._on_host = torch.empty(words, dtype=torch.uint64, device="cpu", pin_memory=True)
+        with torch.cuda.stream(self.stream):  # So it is no memory that the model has yet to leave.
+            self._on_device = torch.empty(words, dtype=torch.uint64, device=self.stream.device)
+
+    def tables(self, words: int) -> tuple[torch.Tensor, torch.Tensor]:
+        if words > len(self._on_host):
+            self._allocate(2 * words)
+        return self._on_host[:words], self._on_device[:words]
 
 
 class CudaStream:
     """Two CUDA streams take turns, so that one copy is summed while the next crosses the link."""
 
-    def __init__(self, gpu: torch.device, max_pages: int, pinned_starts: set[int]) -> None:
+    def __init__(self, gpu: torch.device, usual_words: int, pinned_starts: set[int]) -> None:
         self._pinned_starts = pinned_starts
-        shape = (max_pages, COLUMNS)
-        self._slots = [
-            _Slot(
-                torch.cuda.Stream(gpu, priority=-1),  # Or it would queue behind a prefill.
-                torch.empty(shape, dtype=torch.uint64, device="cpu", pin_memory=True),
-                torch.empty(shape, dtype=torch.uint64, device=gpu),
-            )
-            for _ in range(2)
-        ]
+        self._slots = [_Slot(gpu, usual_words) for _ in range(2)]
         self._turns = itertools.cycle(self._slots)
-        # PyTorch may have handed over memory that the model's queued kernels still use.
-        for slot in self._slots:
-            slot.stream.wait_stream(torch.cuda.current_stream(gpu))
+        # The stages of one copy overlap in the same way, by having their DMA here.
+        self._stage_link = torch.cuda.Stream(gpu, priority=-1)
 
-    def start(self, table: Words, model_is_idle: bool = False) -> Callable[[], Words]:
-        stream, *tables = next(self._turns)
-        torch.cuda.set_device(stream.device)  # A new thread would open a context on GPU 0.
-        on_host, on_device = (each[: len(table)] for each in tables)
-        rows: Words = on_host.numpy()
-        rows[:] = table
-        largest, programs, by_dma = int(table[:, SIZE].max()), _PROGRAMS_ALONE, table[:0]
-        if not model_is_idle:
-            tile_bytes = min(largest, triton_kernel.TILE_BYTES)
+    def start(
+        self, copy: Copy, model_is_idle: bool = False, stages: Sequence[Stage] = ()
+    ) -> Callable[[], Words]:
+        slot, run_words = next(self._turns), copy.runs.size
+        torch.cuda.set_device(slot.stream.device)  # A new thread would open a context on GPU 0.
+        on_host, on_device = slot.tables(run_words + copy.pages.size)
+        table: Words = on_host.numpy()
+        runs = table[:run_words].reshape(copy.runs.shape)
+        runs[:], table[run_words:] = copy.runs, copy.pages
+        runs[:, device.FIRST_PAGE] += np.uint64(run_words)
+        # A running model's own small copies would queue behind DMA for 10 ms and more. One that
+        # waits for the stages has made them already.
+        by_dma = np.zeros(len(runs), bool)
+        if model_is_idle or stages:
+            by_dma = dma.suits(copy, self._pinned_starts)
+            runs[by_dma, device.MODE] = device.CHECK
+        programs = _PROGRAMS_ALONE
+        if not (model_is_idle or by_dma.any()):
+            tile_bytes = min(int(runs[:, device.PAGE_BYTES].max()), triton_kernel.TILE_BYTES)
             programs = min(_BYTES_IN_FLIGHT // tile_bytes, _MAX_PROGRAMS_BESIDE_MODEL)
-        elif largest >= _MIN_DMA_BYTES:
-            by_dma = table[chosen := self._suits_dma(table)]
-            # The kernel only sums those pages, where they have arrived.
-            rows[chosen, SOURCE], rows[chosen, TARGET] = by_dma[:, TARGET], 0
-        done = torch.cuda.Event(blocking=not model_is_idle)  # Spinning notices sooner.
+
+        def queue(part: slice, link: torch.cuda.Stream) -> None:
+            if len(large := copy.runs[part][by_dma[part]]):
+                dma.start(Copy(large, copy.pages), link.cuda_stream)
+                if link is not slot.stream:
+                    slot.stream.wait_stream(link)
+            triton_kernel.launch(on_device, part, programs)
+
+        done = torch.cuda.Event(blocking=not (model_is_idle or stages))  # Spinning notices sooner.
         # Inference mode, because vLLM may have been in it when the tables were made.
-        with torch.inference_mode(), torch.cuda.stream(stream):
+        with torch.inference_mode(), torch.cuda.stream(slot.stream):
             on_device.copy_(on_host, non_blocking=True)
-            if len(by_dma):
-                _start_dma(by_dma, stream)
-            triton_kernel.launch(on_device, programs)
-            on_host.copy_(on_device, non_blocking=True)
+            for stage in stages:
+                queue(stage.runs, self._stage_link)
+                stage.on_queued(slot.stream.record_event())
+            if not stages:
+                queue(slice(0, len(runs)), slot.stream)
+            on_host[:run_words].copy_(on_device[:run_words], non_blocking=True)
             done.record()
 
         def finish() -> Words:
             done.synchronize()
-            return rows[:, SUM].copy()
+            return runs[:, device.SUM].copy()
 
         return finish
 
-    def _suits_dma(self, table: Words) -> NDArray[np.bool_]:
-        # The driver refuses a page that lies across two separately pinned ranges.
-        starts = np.sort(np.array(list(self._pinned_starts), np.uint64))
-        first, size = table[:, SOURCE], table[:, SIZE]
-        suits = starts.searchsorted(first, "right") == starts.searchsorted(first + size)
-        suits &= (size >= _MIN_DMA_BYTES) & (table[:, TARGET] != 0) & (_memcpy_batch is not None)
-        return np.asarray(suits)
-
     def drain(self) -> None:
-        for slot in self._slots:
-            slot.stream.synchronize()
+        for stream in (self._stage_link, *(slot.stream for slot in self._slots)):
+            stream.synchronize()
 
 
 class CudaDevice:
@@ -116,8 +104,9 @@ class CudaDevice:
         self._gpu = gpu
         self._runtime = torch.cuda.cudart()
         self._pinned_starts: set[int] = set()
-        # An empty page, to compile the kernel ahead of the first request.
-        self.stream(1).start(np.zeros((1, COLUMNS), np.uint64), model_is_idle=True)()
+        # An empty run, to compile the kernel ahead of the first request.
+        nothing = Copy(np.zeros((1, device.COLUMNS), np.uint64), np.zeros(0, np.uint64))
+        self.stream(device.COLUMNS).start(nothing, model_is_idle=True)()
 
     def mark(self) -> object:
         return torch.cuda.current_stream(self._gpu).record_event(
@@ -131,12 +120,11 @@ class CudaDevice:
     def seconds_between(self, first: Any, second: Any) -> float | None:
         return first.elapsed_time(second) / 1000 if second.query() else None
 
-    def stream(self, max_pages: int) -> CudaStream:
-        return CudaStream(self._gpu, max_pages, self._pinned_starts)
+    def hold_model_until(self, marker: Any) -> None:
+        torch.cuda.current_stream(self._gpu).wait_event(marker)
 
-    def zeros(self, size: int) -> torch.Tensor:
-        # From the host, so that they are there when this returns.
-        return torch.zeros(size, dtype=torch.uint8, device="cpu").to(self._gpu)
+    def stream(self, usual_words: int) -> CudaStream:
+        return CudaStream(self._gpu, usual_words, self._pinned_starts)
 
     def pin(self, address: int, size: int) -> bool:
         with torch.cuda.device(self._gpu):

@@ -1,4 +1,4 @@
-"""The Triton kernel that copies and sums pages. It reaches pinned host memory directly."""
+"""The Triton kernel that copies and sums runs. It reaches pinned host memory directly."""
 
 import torch
 import triton
@@ -9,37 +9,67 @@ from vllm_kvpool import device
 _WARPS = 16
 TILE_BYTES = 32 << 10
 
-_SOURCE, _TARGET, _SIZE, _SALT, _SUM, _COLUMNS, _STEP, _MULTIPLIER_1, _MULTIPLIER_2 = (
-    tl.constexpr(value)
-    for value in (
-        *(device.SOURCE, device.TARGET, device.SIZE, device.SALT, device.SUM, device.COLUMNS),
-        *(device.STEP, device.MULTIPLIER_1, device.MULTIPLIER_2),
-    )
-)
+# A kernel sees only such globals.
+_HOST = tl.constexpr(device.HOST)
+_FIRST_PAGE = tl.constexpr(device.FIRST_PAGE)
+_PAGE_COUNT = tl.constexpr(device.PAGE_COUNT)
+_PAGE_BYTES = tl.constexpr(device.PAGE_BYTES)
+_SALT = tl.constexpr(device.SALT)
+_MODE = tl.constexpr(device.MODE)
+_SUM = tl.constexpr(device.SUM)
+_COLUMNS = tl.constexpr(device.COLUMNS)
+_LOAD = tl.constexpr(device.LOAD)
+_SAVE = tl.constexpr(device.SAVE)
+_CHECK = tl.constexpr(device.CHECK)
+_STEP = tl.constexpr(device.STEP)
+_MULTIPLIER_1 = tl.constexpr(device.MULTIPLIER_1)
+_MULTIPLIER_2 = tl.constexpr(device.MULTIPLIER_2)
 
 
-@triton.jit(do_not_specialize=["pages"])
-def _copy_pages(table: tl.tensor, pages: tl.tensor, tile_words: tl.constexpr) -> None:
-    for page in range(tl.program_id(0), pages, tl.num_programs(0)):
-        row = table + page * _COLUMNS
-        # These promises of alignment are what makes the accesses 16 bytes wide.
-        source = tl.multiple_of(tl.load(row + _SOURCE).to(tl.pointer_type(tl.uint64)), 16)
-        target_address = tl.load(row + _TARGET)
-        target = tl.multiple_of(target_address.to(tl.pointer_type(tl.uint64)), 16)
-        words = (tl.load(row + _SIZE) // 16).to(tl.int32) * 2
-        salt = tl.load(row + _SALT)
+@triton.jit(do_not_specialize=["first_run", "end_run"])
+def _copy_runs(
+    table: tl.tensor, first_run: tl.tensor, end_run: tl.tensor, tile_words: tl.constexpr
+) -> None:
+    for run in range(first_run + tl.program_id(0), end_run, tl.num_programs(0)):
+        row = table + run * _COLUMNS
+        pages = table + tl.load(row + _FIRST_PAGE).to(tl.int32)
+        count = tl.load(row + _PAGE_COUNT).to(tl.int32)
+        size = tl.load(row + _PAGE_BYTES)
+        words = (size // 16).to(tl.int32) * 2
+        host, salt = tl.load(row + _HOST), tl.load(row + _SALT)
+        mode, expected = tl.load(row + _MODE), tl.load(row + _SUM)
         totals = tl.zeros([tile_words], tl.uint64)
-        for first in range(0, words, tile_words):
-            index = first + tl.arange(0, tile_words)
-            inside = index < words
-            word = tl.load(source + index, inside)
-            tl.store(target + index, word, inside & (target_address != 0))
-            word ^= salt + index.to(tl.uint64) * _STEP
-            word = (word ^ (word >> 30)) * _MULTIPLIER_1
-            word = (word ^ (word >> 27)) * _MULTIPLIER_2
-            totals += tl.where(inside, word ^ (word >> 31), 0)
-        tl.store(row + _SUM, tl.sum(totals))
+        for page in range(count):
+            address = tl.load(pages + page)
+            source_address = tl.where(mode == _LOAD, host, address)
+            target_address = tl.where(mode == _SAVE, host, address)
+            # These promises of alignment are what makes the accesses 16 bytes wide.
+            source = tl.multiple_of(source_address.to(tl.pointer_type(tl.uint64)), 16)
+            target = tl.multiple_of(target_address.to(tl.pointer_type(tl.uint64)), 16)
+            if source_address != 0:
+                for first in range(0, words, tile_words):
+                    index = first + tl.arange(0, tile_words)
+                    inside = index < words
+                    word = tl.load(source + index, inside)
+                    tl.store(target + index, word, inside & (address != 0) & (mode != _CHECK))
+                    word ^= salt + index.to(tl.uint64) * _STEP
+                    word = (word ^ (word >> 30)) * _MULTIPLIER_1
+                    word = (word ^ (word >> 27)) * _MULTIPLIER_2
+                    totals += tl.where(inside, word ^ (word >> 31), 0)
+            host += size
+            salt += size // 8 * _STEP
+        total = tl.sum(totals)
+        tl.debug_barrier()  # Every thread has read the row and written its part of the pages.
+        tl.store(row + _SUM, total)
+        if (mode != _SAVE) & (total != expected):
+            for page in range(count):
+                bad_address = tl.load(pages + page)
+                bad = bad_address.to(tl.pointer_type(tl.uint64))
+                for first in range(0, words, tile_words):
+                    at = first + tl.arange(0, tile_words)
+                    tl.store(bad + at, 0, (at < words) & (bad_address != 0))
 
 
-def launch(table: torch.Tensor, programs: int) -> None:
-    _copy_pages[(programs,)](table, len(table), TILE_BYTES // 8, num_warps=_WARPS)
+def launch(table: torch.Tensor, runs: slice, programs: int) -> None:
+    """`table` is flat and begins with the runs, whose FIRST_PAGE counts from its start."""
+    _copy_runs[(programs,)](table, runs.start, runs.stop, TILE_BYTES // 8, num_warps=_WARPS)

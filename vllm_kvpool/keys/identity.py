@@ -35,6 +35,7 @@ _LENGTH_FREE_ROPE = frozenset(
         "deepseek_llama_scaling",
     }
 )
+_SHOWN_CHARACTERS = 60
 _PROCESSING_OPTIONS = (
     *("mm_processor_kwargs", "media_io_kwargs", "mm_device_do_normalize", "mm_encoder_attn_dtype"),
     *("mm_encoder_fp8_scale_path", "video_pruning_rate", "video_pruning_method"),
@@ -68,11 +69,19 @@ class EngineIdentity:
     def is_private(self) -> bool:
         return self._unknown is not None
 
+    def _all_facts(self) -> dict[str, Any]:
+        return {"weights": [self._checkpoint, self._unknown, *self._reloads], **self._facts}
+
     def digest(self) -> str:
-        facts = {"weights": [self._checkpoint, self._unknown, *self._reloads], **self._facts}
-        text = json.dumps(facts, sort_keys=True, default=_as_json)
+        text = _as_text(self._all_facts())
         logger.debug("KV pool: the identity is made of %s", text)
         return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    def describe(self) -> dict[str, str]:
+        """The same facts by dotted name, each short enough to show."""
+        facts = self._all_facts()
+        facts.update(zip(("model", "drafter"), facts.pop("models"), strict=False))
+        return dict(_flatten(facts))
 
     @contextmanager
     def changing(self, effect: Effect) -> Iterator[None]:
@@ -98,6 +107,21 @@ def combine(identities: set[str]) -> str:
 
 def _as_json(value: object) -> object:
     return sorted(value, key=str) if isinstance(value, set | frozenset) else str(value)
+
+
+def _as_text(value: object) -> str:
+    return json.dumps(value, sort_keys=True, default=_as_json)
+
+
+def _flatten(fields: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in fields.items():
+        if value and isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{name}.")
+            continue
+        text = _as_text(value)
+        if len(text) > _SHOWN_CHARACTERS:
+            text = f"(digest {hashlib.sha256(text.encode()).hexdigest()[:12]})"
+        yield f"{prefix}{name}", text
 
 
 def _describe_weights(

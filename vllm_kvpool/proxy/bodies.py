@@ -5,14 +5,13 @@ from typing import Any
 
 import msgspec
 
+from vllm_kvpool.controls import read_controls
+
 _HAND_OFF = "kv_transfer_params"
 _CHARS_PER_TOKEN = 4
 _PROMPT_FIELDS = ("prompt", "prompt_embeds", "messages", "tools", "documents")
-_FOR_PREFILL = {
-    "max_tokens": 1,
-    "stream": False,
-    _HAND_OFF: {"do_remote_decode": True, "do_remote_prefill": False},
-}
+_FOR_PREFILL = {"max_tokens": 1, "stream": False}
+_TO_DECODE = {"do_remote_decode": True, "do_remote_prefill": False}
 # These shape only the output. `response_format` and `tool_choice` stay: chat templates read them.
 _NOT_FOR_PREFILL = frozenset(
     {"max_completion_tokens", "min_tokens", "n", "stream_options", "stop", "stop_token_ids"}
@@ -51,11 +50,14 @@ class Body:
 
     def __init__(self, data: bytes | bytearray) -> None:
         self._fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+        params = self._get(_HAND_OFF)
         self._fields.pop(_HAND_OFF, None)
         # vLLM merges these extra arguments with the hand-off, so a client's could come that way.
         if isinstance(extra := self._get("vllm_xargs"), dict) and _HAND_OFF in extra:
             del extra[_HAND_OFF]
             self._fields["vllm_xargs"] = msgspec.Raw(msgspec.json.encode(extra))
+        controls = read_controls(params if isinstance(params, dict) else None)
+        self._controls = controls.model_dump(exclude_none=True)
         self.prompt_chars = sum(
             _prompt_chars(raw) for name, raw in self._fields.items() if name in _PROMPT_FIELDS
         )
@@ -64,6 +66,8 @@ class Body:
             # For a chat, vLLM computes the prompt's logprobs on `echo` alone.
             or (self._get("echo") and (self._get("logprobs") is not None or self._get("messages")))
             or self._get("use_beam_search")  # Its engine requests carry no hand-off.
+            or controls.skip_load
+            or controls.most_saved_tokens == 0
         )
 
     def _get(self, name: str) -> Any:
@@ -71,8 +75,8 @@ class Body:
 
     def for_prefill(self) -> bytes:
         kept = {name: raw for name, raw in self._fields.items() if name not in _NOT_FOR_PREFILL}
-        return msgspec.json.encode(kept | _FOR_PREFILL)
+        return msgspec.json.encode(kept | _FOR_PREFILL | {_HAND_OFF: self._controls | _TO_DECODE})
 
     def for_decode(self, hand_off: dict[str, Any] | None) -> bytes:
-        added = {} if hand_off is None else {_HAND_OFF: hand_off}
-        return msgspec.json.encode(self._fields | added)
+        params = self._controls | (hand_off or {})
+        return msgspec.json.encode(self._fields | ({_HAND_OFF: params} if params else {}))

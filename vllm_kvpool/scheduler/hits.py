@@ -1,33 +1,59 @@
 """How much of a request the pool is to supply."""
 
+import time
+
 from vllm_kvpool import compat
 from vllm_kvpool.config import ConnectorSettings
 from vllm_kvpool.log import logger
+from vllm_kvpool.metrics import Counters
 from vllm_kvpool.scheduler import hand_off
 from vllm_kvpool.scheduler.catalog import Catalog
-from vllm_kvpool.scheduler.lookup import Lookups
+from vllm_kvpool.scheduler.lookup import Lookup, Lookups
 from vllm_kvpool.scheduler.policy import LoadPolicy
-from vllm_kvpool.scheduler.progress import Progress
+from vllm_kvpool.scheduler.progress import Offer, Progress
 from vllm_kvpool.scheduler.search import Found, Search
+
+# After a longer wait in the queue the pool is asked again, since chunks come and go.
+_FRESH_SECONDS = 0.1
 
 
 class Hits:
-    def __init__(self, settings: ConnectorSettings) -> None:
-        self.lookups = Lookups(settings)
+    def __init__(self, settings: ConnectorSettings, counters: Counters, prefetches: bool) -> None:
+        self.lookups = Lookups(settings, counters)
         self.policy = LoadPolicy(settings.load_policy == "always")
+        self._counters = counters
+        self._prefetches = prefetches
+        self._queued: dict[str, Progress] = {}
+        """Those that may yet get a prefetch."""
         self._offers: list[Progress] = []
         self._idle_steps = 0
         self._has_met_a_stranger = False
 
+    def greet(self, progress: Progress, catalog: Catalog) -> None:
+        if end := _loadable(progress, catalog):
+            self._look_up(progress, catalog, end, is_urgent=False)
+
+    def leave(self, progress: Progress) -> None:
+        """The request was admitted or has ended. After a preemption the pool is asked afresh."""
+        self._queued.pop(progress.request.request_id, None)
+        if progress.lookup is not None:
+            progress.lookup.found.cancel()
+        progress.lookup = None
+
+    def admit(self, progress: Progress, tokens_to_load: int) -> None:
+        self.leave(progress)
+        offer, progress.offer = progress.offer, Offer()
+        self._counters.add(looked_up_tokens=offer.looked_up, declined_load_tokens=offer.declined)
+        if tokens_to_load > offer.near:
+            self.policy.note_load()
+
     def offer(self, progress: Progress, catalog: Catalog, local_tokens: int) -> int | None:
         """Tokens that the pool can add to a local hit, or None while it is being asked."""
-        request = progress.request
-        if not (progress.may_load and progress.has_names and compat.may_read_pool(request)):
-            return 0
-        end = _loadable(progress, catalog)
+        request, end = progress.request, _loadable(progress, catalog)
+        progress.offer = Offer()
         if end <= local_tokens:
             return 0
-        if progress.lookup is None or progress.lookup.start > local_tokens:
+        if not self._serves(progress.lookup, local_tokens):
             self._look_up(progress, catalog, end)
         found = self.lookups.result(progress.lookup)
         if found is not None and found.hit < end and progress.is_incoming:
@@ -38,17 +64,47 @@ class Hits:
             # vLLM then stops there and keeps a state, as it does for a junction in its own cache.
             request.shared_prefix_boundary = max(request.shared_prefix_boundary, found.common)
         stored = offered = max(0, min(found.hit, end) - local_tokens)
+        near = max(0, min(found.near, end) - local_tokens)
         if stored and not progress.is_incoming:
             unit = stored if catalog.sparse else catalog.chunk_size
-            offered = self.policy.worth_loading(stored, unit)
-        progress.declined_tokens = stored - offered
+            offered = self.policy.worth_loading(stored, near, unit)
+        progress.offer = Offer(end - local_tokens, stored - offered, near)
         if offered:
             self._offers.append(progress)
         return offered
 
-    def _look_up(self, progress: Progress, catalog: Catalog, end: int) -> None:
-        names = progress.names(catalog, is_copy=True)
-        progress.lookup = self.lookups.begin(Search(catalog, names, progress.local_tokens, end))
+    def _serves(self, lookup: Lookup | None, local_tokens: int) -> bool:
+        if lookup is None or lookup.search.start > local_tokens:
+            return False
+        if lookup.asked_at is not None:
+            return True
+        # It began on arrival, from the first token. The pool may lack only what the engine has.
+        if time.monotonic() > lookup.began + _FRESH_SECONDS or self.policy.wants_only_near_chunks:
+            return False
+        if not lookup.found.done():
+            return lookup.found.running() and not local_tokens
+        found = lookup.found.result()
+        return found is not None and (not local_tokens or found.hit > local_tokens)
+
+    def _look_up(
+        self, progress: Progress, catalog: Catalog, end: int, is_urgent: bool = True
+    ) -> None:
+        self.leave(progress)
+        search = Search(catalog, progress.names(catalog, is_copy=True), progress.local_tokens, end)
+        progress.lookup = self.lookups.begin(search, is_urgent, self.policy.wants_only_near_chunks)
+        if self._prefetches:
+            self._queued[progress.request.request_id] = progress
+
+    def _prefetch_for_the_queue(self) -> None:
+        """Only after a step has passed a request over. One that is admitted loads at once."""
+        for request_id, progress in list(self._queued.items()):
+            lookup = progress.lookup
+            if lookup is not None and not lookup.found.done():
+                continue
+            del self._queued[request_id]
+            found = lookup.found.result() if lookup and not lookup.found.cancelled() else None
+            if lookup and found and found.hit > progress.local_tokens:
+                self.lookups.prefetch(lookup.search, progress.local_tokens, found.hit)
 
     def _await_hand_off(
         self, progress: Progress, catalog: Catalog, found: Found, end: int
@@ -80,11 +136,14 @@ class Hits:
             for progress in self._offers:
                 progress.may_load = False
         self._offers = []
+        self._prefetch_for_the_queue()
         self.lookups.end_step()
 
 
 def _loadable(progress: Progress, catalog: Catalog) -> int:
     """The end of the longest possible hit."""
+    if not (progress.may_load and progress.has_names and compat.may_read_pool(progress.request)):
+        return 0
     tokens = progress.request.num_tokens
     if progress.uses_tail and tokens == progress.request.num_prompt_tokens:
         return catalog.hand_off_end(tokens)

@@ -1,10 +1,12 @@
 """Loads, from their planning until every worker has reported them."""
 
 import itertools
+import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from vllm_kvpool.jobs import Load
+from vllm_kvpool import metrics
+from vllm_kvpool.jobs import Load, LoadEnd
 from vllm_kvpool.metrics import Counters
 from vllm_kvpool.scheduler.catalog import Catalog
 from vllm_kvpool.scheduler.progress import Progress, Tables, blocks_of
@@ -15,7 +17,7 @@ class _Pending:
     progress: Progress
     start: int
     end: int
-    good_untils: list[int] = field(default_factory=list)
+    ends: list[LoadEnd] = field(default_factory=list)
 
 
 class Loads:
@@ -36,14 +38,22 @@ class Loads:
         self._pending[load_id] = _Pending(progress, start, end)
         return Load(load_id, progress.request.request_id, start, end, spans, progress.adapter)
 
-    def settle(self, reports: Iterable[tuple[int, int]]) -> None:
-        for load_id, good_until in reports:
-            load = self._pending[load_id]
-            load.good_untils.append(good_until)
-            if good_until < load.end:
+    def settle(self, ends: Iterable[LoadEnd]) -> None:
+        for end in ends:
+            load = self._pending[end.id]
+            load.ends.append(end)
+            if end.cause:
                 load.progress.give_up_loading()
-            if len(load.good_untils) == self._workers:
-                end = min(self._pending.pop(load_id).good_untils)
-                self._counters.add(
-                    loaded_tokens=end - load.start, failed_load_tokens=load.end - end
-                )
+            if len(load.ends) == self._workers:
+                self._count(self._pending.pop(end.id))
+
+    def _count(self, load: _Pending) -> None:
+        worst = min(load.ends, key=lambda end: end.good_until)
+        self._counters.add(worst.cause, failed_load_tokens=load.end - worst.good_until)
+        loaded = rest = worst.good_until - load.start
+        for source in (metrics.REMOTE, metrics.SSD):
+            share = statistics.fmean(end.far_shares.get(source, 0) for end in load.ends)
+            tokens = min(rest, round(loaded * share))
+            self._counters.add(source, loaded_tokens=tokens)
+            rest -= tokens
+        self._counters.add(metrics.HOST, loaded_tokens=rest)

@@ -1,13 +1,16 @@
 """Asking the pool how much of a prompt it has, off the scheduler's thread."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from vllm_kvpool.background import Lane
 from vllm_kvpool.config import PoolSettings
 from vllm_kvpool.errors import PoolError
+from vllm_kvpool.metrics import Counters
 from vllm_kvpool.pool.client import Session
 from vllm_kvpool.pool.directory import ServerFiles
 from vllm_kvpool.pool.launch import join_or_start
@@ -20,18 +23,22 @@ _DEADLINE_SECONDS = 0.6
 _NOTHING = Found(0, 0)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Lookup:
-    start: int
+    search: Search
     found: Future[Found | None]
     began: float
+    asked_at: float | None = None
+    """When the scheduler first wanted the answer. One that began on arrival is ahead of that."""
 
 
 class Lookups:
     """Every engine has this, loading or not, so it is also what restarts a dead local pool."""
 
-    def __init__(self, settings: PoolSettings) -> None:
+    def __init__(self, settings: PoolSettings, counters: Counters) -> None:
         self._settings = settings
+        self._counters = counters
+        self._description: dict[str, Any] | None = None
         self._may_start_server = True
         self._wait_seconds = _WAIT_SECONDS_PER_STEP
         self._link = Link("lookups", self._open_session)
@@ -50,27 +57,45 @@ class Lookups:
         else:
             session = Session(ServerFiles(self._settings.master_server_address))
         session.probe()
+        if self._description:
+            self._tell(lambda each: each.introduce(self._description or {}))
         return session
 
-    def begin(self, search: Search) -> Lookup | None:
+    def _tell(self, call: Callable[[Session], object]) -> None:
+        def tell() -> None:
+            with suppress(PoolError), self._link.session() as session:
+                call(session)
+
+        self._lane.submit(tell)
+
+    def introduce(self, description: dict[str, Any]) -> None:
+        """For `kvpool status` and `kvpool clear`, to this server and to any later one."""
+        self._description = description
+        self._tell(lambda session: session.introduce(description))
+
+    def prefetch(self, search: Search, start: int, hit: int) -> None:
+        self._tell(lambda session: session.prefetch(search.keys(start, hit)))
+
+    def begin(self, search: Search, is_urgent: bool, finds_near: bool = False) -> Lookup | None:
         """None while the pool is down."""
         if not self._link.is_up:
             return None
-        future = self._lane.submit(lambda: self._run(search))
-        lookup = Lookup(search.start, future, time.monotonic())
-        # The only wait, so that a slow pool does not lengthen every step until it answers.
-        if self._wait_seconds > 0:
-            wait([future], self._wait_seconds)
-            self._wait_seconds -= time.monotonic() - lookup.began
-        return lookup
+        future = self._lane.submit(lambda: self._run(search, finds_near), is_urgent)
+        return Lookup(search, future, time.monotonic())
 
     def result(self, lookup: Lookup | None) -> Found | None:
         """None if the pool is yet to answer."""
         if lookup is None or lookup.found.cancelled():
             return _NOTHING
+        if lookup.asked_at is None:
+            lookup.asked_at = time.monotonic()
+            # The only wait, so that a slow pool does not lengthen every step until it answers.
+            if self._wait_seconds > 0:
+                wait([lookup.found], self._wait_seconds)
+                self._wait_seconds -= time.monotonic() - lookup.asked_at
         if lookup.found.done():
             return lookup.found.result() or _NOTHING
-        if time.monotonic() < lookup.began + _DEADLINE_SECONDS and self._link.is_up:
+        if time.monotonic() < lookup.asked_at + _DEADLINE_SECONDS and self._link.is_up:
             return None
         lookup.found.cancel()
         return _NOTHING
@@ -78,9 +103,14 @@ class Lookups:
     def end_step(self) -> None:
         self._wait_seconds = _WAIT_SECONDS_PER_STEP
 
-    def _run(self, search: Search) -> Found | None:
+    def _run(self, search: Search, finds_near: bool) -> Found | None:
+        began = time.perf_counter()
         with suppress(PoolError), self._link.session(_DEADLINE_SECONDS) as session:
-            return search.run(session.exists)
+            found = search.run(session.exists)
+            if finds_near and found.hit > search.start:
+                found = found._replace(near=search.run(session.is_near).hit)
+            self._counters.sample(lookup_seconds=time.perf_counter() - began)
+            return found
         return None
 
     def close(self) -> None:

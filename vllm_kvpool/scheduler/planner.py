@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.config import VllmConfig
 
-from vllm_kvpool import compat
+from vllm_kvpool import compat, metrics
 from vllm_kvpool.compat.cache_groups import CacheGroup
 from vllm_kvpool.compat.weight_calls import watch_engine
 from vllm_kvpool.config import ConnectorSettings
+from vllm_kvpool.controls import read_controls
 from vllm_kvpool.jobs import Load, StepPlan, WorkerReport
 from vllm_kvpool.metrics import Counters
 from vllm_kvpool.scheduler import hand_off
@@ -17,7 +18,9 @@ from vllm_kvpool.scheduler.adapters import AdapterNames
 from vllm_kvpool.scheduler.async_loads import AsyncLoads
 from vllm_kvpool.scheduler.catalog import Catalog
 from vllm_kvpool.scheduler.hits import Hits
+from vllm_kvpool.scheduler.introduction import describe_engine
 from vllm_kvpool.scheduler.loads import Loads
+from vllm_kvpool.scheduler.open_saves import OpenSaves
 from vllm_kvpool.scheduler.pins import BlockPins
 from vllm_kvpool.scheduler.progress import Progress, block_tables
 from vllm_kvpool.scheduler.resume_points import ResumePoints
@@ -26,6 +29,7 @@ from vllm_kvpool.scheduler.sync_loads import SyncLoads
 from vllm_kvpool.scheduler.workers import Workers
 
 if TYPE_CHECKING:
+    from vllm.distributed.kv_events import KVCacheEvent
     from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.outputs import KVConnectorOutput
@@ -53,7 +57,9 @@ class Planner:
         self._is_saver = settings.saves(config.kv_transfer_config.kv_role)
         self._loads_in_step = self._is_loader and not settings.load_async
         self._counters = counters
-        self._hits = Hits(settings)
+        # A prefetch brings chunks to the scheduler's host.
+        is_on_one_host = config.parallel_config.nnodes_within_dp == 1
+        self._hits = Hits(settings, counters, prefetches=is_on_one_host and settings.read_in_place)
         self._adapters = AdapterNames(config.lora_config) if config.lora_config else None
         self._steps_in_flight = config.max_concurrent_batches
         self._is_alone_in_stepping = config.parallel_config.data_parallel_size == 1
@@ -62,7 +68,6 @@ class Planner:
         self._requests: dict[str, Progress] = {}
         self._new_loads: list[Load] = []
         self._admitted: set[str] = set()
-        self._open_saves = 0
         self._cache_is_empty = True
 
     def bind(self, manager: "KVCacheManager") -> None:
@@ -70,9 +75,9 @@ class Planner:
         catalog_of = partial(Catalog.of, self._config, self._groups, manager, settings.cache_prefix)
         self._workers = Workers(self._worker_count, catalog_of)
         self._pins = BlockPins(manager.block_pool, self._worker_count)
-        self._saves = Saves(
-            self._is_saver, settings.save_decode_cache, self._pins, ResumePoints(manager)
-        )
+        self._open_saves = OpenSaves(manager, self._worker_count)
+        kinds = (self._is_saver, settings.save_decode_cache)
+        self._saves = Saves(*kinds, self._pins, ResumePoints(manager), self._open_saves)
         self._async_loads = AsyncLoads(manager, self._pins)
         self._sync_loads = SyncLoads(manager.block_pool, self._steps_in_flight)
         compat.intercept_prefix_cache_reset(manager, self._reset_prefix_cache)
@@ -97,18 +102,26 @@ class Planner:
 
     @property
     def awaits_worker(self) -> bool:
-        return self.has_pinned_blocks or self._open_saves > 0 or self._async_loads.any_in_flight
+        return bool(self._pins or self._open_saves or self._async_loads.any_in_flight)
 
     def _progress(self, request: "Request") -> Progress:
         if request.request_id not in self._requests:
             # Hand-offs are a neighbour's business, and vLLM raises if two connectors answer one.
             is_alone = not self._workers.has_neighbours
+            controls = read_controls(request.kv_transfer_params)
+            may_load = self._is_loader and not controls.skip_load
             outgoing = is_alone and self._is_saver and hand_off.is_outgoing(request)
-            incoming = is_alone and self._is_loader and hand_off.is_incoming(request)
+            incoming = is_alone and may_load and hand_off.is_incoming(request)
             uses_tail = outgoing or incoming or not self._settings.discard_partial_chunks
-            progress = Progress(request, self._is_loader, outgoing, incoming, uses_tail)
-            self._requests[request.request_id] = progress
+            self._requests[request.request_id] = Progress(
+                request, may_load, outgoing, incoming, uses_tail, controls.most_saved_tokens
+            )
         return self._requests[request.request_id]
+
+    def greet(self, request: "Request") -> None:
+        """Start its lookup, if its keys are known already. An adapter's are not."""
+        if self._workers.have_reported and self._workers.catalog and not request.lora_request:
+            self._hits.greet(self._progress(request), self._workers.catalog)
 
     def match(self, request: "Request", local_tokens: int) -> int | None:
         """Tokens that the pool can add to a local hit, or None to be asked again next step."""
@@ -139,11 +152,9 @@ class Planner:
 
     def admit(self, request: "Request", blocks: "KVCacheBlocks", tokens_to_load: int) -> None:
         progress, catalog = self._progress(request), self._workers.catalog
-        progress.lookup = None  # After a preemption the pool is asked afresh.
+        self._hits.admit(progress, tokens_to_load)
         self._admitted.add(request.request_id)
         self._async_loads.leave(request)
-        self._counters.add(declined_load_tokens=progress.declined_tokens)
-        progress.declined_tokens = 0
         end = progress.local_tokens + tokens_to_load
         if progress.is_incoming:
             progress.is_incoming = False
@@ -151,7 +162,6 @@ class Planner:
             self._counters.add(hand_offs=1, missed_hand_offs=int(not is_whole))
             progress.has_refreshed = bool(is_whole)  # By prefill.
         if tokens_to_load:
-            self._hits.policy.note_load()
             if not self._loads_in_step:
                 self._async_loads.begin(request)
             assert catalog is not None
@@ -186,7 +196,6 @@ class Planner:
             is_alone = self._worker_count == 1 and not workers.has_neighbours
             is_in_doubt = not is_alone and self._sync_loads.any_in_flight
             self._saves.add_to(plan, step, self._requests, workers.catalog, is_in_doubt)
-        self._open_saves += len(plan.saves) * self._worker_count
         self._cache_is_empty &= not self._admitted
         self._new_loads, self._admitted = [], set()
         patience = _NEIGHBOUR_LOOKUP_STEPS if workers.has_neighbours else self._steps_in_flight
@@ -194,6 +203,10 @@ class Planner:
         self._hits.end_step(is_busy, patience)
         for request_id in self._async_loads.end_step(is_busy, _UNUSED_LOAD_STEPS):
             self._requests[request_id].give_up_loading()
+        paused = {work: work in workers.paused for work in ("loads", "saves")}
+        self._counters.set_levels(
+            "breaker_open", {"lookups": not self._hits.lookups.is_up} | paused
+        )
         return plan
 
     def take_output(self, output: "KVConnectorOutput") -> None:
@@ -203,17 +216,23 @@ class Planner:
         if isinstance(report := output.kv_connector_worker_meta, WorkerReport):
             self._take_report(report)
 
+    def take_events(self) -> list["KVCacheEvent"]:
+        return self._open_saves.take_events()
+
     def _take_report(self, report: WorkerReport) -> None:
         catalog = self._workers.catalog
         if self._workers.take(report.states):
             for each in self._requests.values():
                 each.saved_until = 0
                 if self._workers.catalog is not catalog:
-                    each.lookup = None
-        self._hits.policy.take_rate(self._workers.slow_load_rate)
+                    self._hits.leave(each)
+        if (new := self._workers.catalog) is not None and new is not catalog:
+            facts, prefix = self._workers.facts, self._settings.cache_prefix
+            self._hits.lookups.introduce(describe_engine(self._config, new, prefix, facts))
+        self._hits.policy.take_rates(self._workers.slow_rates)
         for job_id in report.released_saves:
             self._pins.take_report(job_id)
-        self._open_saves -= report.ended_saves
+        self._open_saves.settle(report.ended_saves)
         self._loads.settle(report.ended_loads)
 
     def finish(self, request: "Request") -> dict[str, Any] | None:
@@ -224,9 +243,8 @@ class Planner:
         progress, catalog = self._requests.pop(request.request_id, None), self._workers.catalog
         if progress is None:
             return None
-        self._counters.add(dropped_save_tokens=progress.deferred_tokens)
-        if progress.lookup is not None:
-            progress.lookup.found.cancel()
+        self._counters.add(metrics.BACKLOG, dropped_save_tokens=progress.deferred_tokens)
+        self._hits.leave(progress)
         if catalog is None:
             return None
         self._saves.finish(progress, catalog)

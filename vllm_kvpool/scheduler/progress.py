@@ -1,7 +1,7 @@
 """What the scheduler side knows of one request."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_kvpool import compat
 from vllm_kvpool.jobs import Span
@@ -18,6 +18,18 @@ if TYPE_CHECKING:
 Tables = tuple[list[int], ...]
 
 
+class Offer(NamedTuple):
+    """Counts of tokens after the local hit, from the last time that the scheduler asked."""
+
+    looked_up: int = 0
+    declined: int = 0
+    near: int = 0
+    """Known to be in this host's memory."""
+
+
+_NO_OFFER = Offer()
+
+
 @dataclass
 class Progress:
     request: "Request"
@@ -27,11 +39,12 @@ class Progress:
     """Whether it is a hand-off that has yet to be admitted."""
     uses_tail: bool
     """Whether the prompt's last, partial chunk is saved and loaded."""
+    most_saved_tokens: int | None = None
     adapter: Adapter | None = None
     wait: Wait | None = None
     lookup: Lookup | None = None
     local_tokens: int = 0
-    declined_tokens: int = 0
+    offer: Offer = _NO_OFFER
     saved_until: int = 0
     deferred_tokens: int = 0
     """Computed, but left for a later step to save."""

@@ -53,6 +53,7 @@ class ResumePoints:
         prompt_end = progress.storable_prompt(catalog)
         points = {prompt_end, catalog.last_block(request.num_prompt_tokens)}
         points |= {floor(request.shared_prefix_boundary, step), progress.local_tokens}
+        points.add(floor(progress.most_saved_tokens or 0, catalog.chunk_size))
         # Nobody knows yet where an answer will end.
         points.update(range(max(prompt_end, tokens.start) + step, tokens.stop + 1, step))
         if interval := step if self._interval is None else self._interval:

@@ -5,22 +5,30 @@ from typing import TYPE_CHECKING
 
 from vllm_kvpool.jobs import SaveJob, Span, StepPlan
 from vllm_kvpool.scheduler.catalog import Catalog, floor
+from vllm_kvpool.scheduler.open_saves import OpenSaves
 from vllm_kvpool.scheduler.pins import BlockPins
 from vllm_kvpool.scheduler.progress import Progress, block_tables, blocks_of
 from vllm_kvpool.scheduler.resume_points import ResumePoints
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.request import Request
 
 
 class Saves:
     def __init__(
-        self, saves_prompts: bool, saves_answers: bool, pins: BlockPins, points: ResumePoints
+        self,
+        saves_prompts: bool,
+        saves_answers: bool,
+        pins: BlockPins,
+        points: ResumePoints,
+        open_saves: OpenSaves,
     ) -> None:
         self._saves_prompts = saves_prompts
         self._saves_answers = saves_answers
         self._pins = pins
         self._points = points
+        self._open_saves = open_saves
         self._used_prefixes: list[list[str]] = []
 
     def add_to(
@@ -35,13 +43,15 @@ class Saves:
 
         That includes a local hit, without which the rest would be of no use to other engines.
         """
-        by_urgency: dict[bool, list[Span]] = {}
+        by_urgency: dict[bool, list[tuple[Request, Span]]] = {}
         for request_id, tokens in step.num_scheduled_tokens.items():
             progress = requests.get(request_id)
             if progress is None or not progress.has_names:
                 continue
             prompt_end = progress.storable_prompt(catalog)
-            end = self._storable(progress, catalog, prompt_end, tokens)
+            end = storable = self._storable(progress, catalog, prompt_end, tokens)
+            if progress.most_saved_tokens is not None and progress.most_saved_tokens < end:
+                end = floor(progress.most_saved_tokens, catalog.chunk_size)
             if self._saves_prompts and end > progress.saved_until:
                 start = floor(progress.saved_until, catalog.chunk_size)
                 if is_in_doubt or not self._pins.has_room(progress.is_outgoing):
@@ -49,14 +59,16 @@ class Saves:
                     continue
                 progress.has_refreshed &= progress.saved_until >= prompt_end
                 progress.saved_until, progress.deferred_tokens = end, 0
-                if spans := self._spans(step, progress, catalog, start, end):
-                    by_urgency.setdefault(progress.is_outgoing, []).extend(spans)
-            if 0 < prompt_end <= end and not progress.has_refreshed:
+                for span in self._spans(step, progress, catalog, start, end):
+                    by_urgency.setdefault(progress.is_outgoing, []).append((progress.request, span))
+            if 0 < prompt_end <= storable and not progress.has_refreshed:
                 progress.has_refreshed = True
                 self._mark_used(progress, catalog, prompt_end)
-        for is_urgent, spans in by_urgency.items():
-            blocks = [block for span in spans for block in span.block_ids]
-            plan.saves.append(SaveJob(self._pins.pin(blocks), spans, is_urgent))
+        for is_urgent, owned in by_urgency.items():
+            spans = [span for _, span in owned]
+            job_id = self._pins.pin([block for span in spans for block in span.block_ids])
+            plan.saves.append(SaveJob(job_id, spans, is_urgent))
+            self._open_saves.add(job_id, owned, catalog)
         plan.used_prefixes, self._used_prefixes = self._used_prefixes, []
 
     def _storable(self, progress: Progress, catalog: Catalog, prompt_end: int, tokens: int) -> int:

@@ -17,6 +17,8 @@ class Found(NamedTuple):
     """The token at which a request can resume."""
     common: int
     """The token up to which full attention is stored, so that other prompts have come this far."""
+    near: int = 0
+    """The hit that this host's memory alone gives, if that was asked."""
 
 
 class Search:
@@ -27,10 +29,19 @@ class Search:
         self._names = names
         self.start = start
         self._end = end
-        self._is_stored: dict[str, bool] = {}
+
+    def keys(self, start: int, hit: int) -> list[str]:
+        """The objects of a load, in the order of their tokens."""
+        chunks = [
+            (chunk, group)
+            for group in self._catalog.groups
+            for chunk in self._names.chunks(group, max(start, group.first_needed(hit)), hit)
+        ]
+        chunks.sort(key=lambda each: each[0].start)
+        return [key for chunk, group in chunks for key in group.object_keys([chunk])]
 
     def run(self, exists: Exists) -> Found:
-        self._exists = exists
+        self._exists, self._is_stored = exists, dict[str, bool]()
         common = self._end
         for group in self._catalog.dense:
             common = self._stored_until(group, common)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 
 from vllm_kvpool.compat import Place
-from vllm_kvpool.jobs import WorkerState
+from vllm_kvpool.jobs import SlowRates, WorkerState
 from vllm_kvpool.keys.adapters import Adapter
 from vllm_kvpool.log import logger
 from vllm_kvpool.scheduler.catalog import Catalog
@@ -19,12 +19,21 @@ class Workers:
         """None unless all of them share."""
         self.premises: dict[Place, tuple[str | None, int]] = {}
         self.has_neighbours = False
-        self.slow_load_rate: float | None = None
+        self.slow_rates = SlowRates()
+        self.paused: frozenset[str] = frozenset()
         self.stale_adapters: frozenset[Adapter] = frozenset()
 
     @property
     def have_reported(self) -> bool:
         return len(self._heard) == self._count
+
+    @property
+    def facts(self) -> dict[str, str]:
+        return {
+            f"stage{place.stage}.{name}" if place.stage else name: value
+            for place, state in self._states.items()
+            for name, value in state.facts.items()
+        }
 
     def expect_news(self) -> None:
         self._heard.clear()
@@ -37,7 +46,9 @@ class Workers:
         self._states.update(news)
         states = self._states.values()
         self.has_neighbours = any(state.has_neighbours for state in states)
-        self.slow_load_rate = min(filter(None, (s.slow_load_rate for s in states)), default=None)
+        by_kind = zip(*(state.slow_rates for state in states), strict=True)
+        self.slow_rates = SlowRates(*(min(filter(None, each), default=None) for each in by_kind))
+        self.paused = frozenset().union(*(state.paused for state in states))
         self.stale_adapters = frozenset().union(*(state.stale_adapters for state in states))
         before = self.premises
         self.premises = {place: (s.identity, s.bad_steps) for place, s in self._states.items()}

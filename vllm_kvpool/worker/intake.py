@@ -1,45 +1,51 @@
 """Bringing objects into KV pages, a batch at a time. Each is readied while the last is copied."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_kvpool.device import Words
-from vllm_kvpool.jobs import Load
+from vllm_kvpool import metrics
+from vllm_kvpool.device import Copy, Stage, Words
 from vllm_kvpool.metrics import Counters
 from vllm_kvpool.pool import wire
 from vllm_kvpool.worker import chunk_format
+from vllm_kvpool.worker.chunk_format import Trailers
+from vllm_kvpool.worker.layerwise import Gates
 from vllm_kvpool.worker.pinned import PinnedSegment, PinnedSession
-from vllm_kvpool.worker.shard import Shard
+from vllm_kvpool.worker.wanted import CORRUPT, GOOD, MISSING, Wanted
 
 # The link is idle while the first batch is planned, so batches start small and grow.
 _FIRST_BATCH_BYTES = 64 << 20
 _GROWTH = 4
+# About 15 ms of the master's time.
+_MOST_KEYS_TO_LOCATE = 4096
+_FAR_SOURCES = {wire.ELSEWHERE: metrics.REMOTE, wire.ON_DISK: metrics.SSD}
 
-
-class Wanted:
-    """The objects of one shard that some loads need."""
-
-    def __init__(self, shard: Shard, loads: Sequence[Load]) -> None:
-        self.format = shard.format
-        spans = [(load, span) for load in loads for span in shard.own(load.spans)]
-        self.objects = [(load, stored) for load, span in spans for stored in shard.objects(span)]
-        self.keys = [stored.key for _, stored in self.objects]
-        self.pages = shard.format.pages([span for _, span in spans])
-        self.is_good = np.zeros(len(self.keys), bool)
-        self.is_corrupt = np.zeros_like(self.is_good)
-        self.elsewhere: list[int] = []
+StartCopy = Callable[[Copy, Sequence[Stage]], Callable[[], Words]]
 
 
 class _Batch(NamedTuple):
-    """Chunks, by their index among the wanted, and the host addresses of their objects."""
+    """Chunks, and the host addresses of their objects."""
 
     wanted: Wanted
     chunks: NDArray[np.intp]
     objects: Words
+
+    def only(self, chosen: NDArray[np.bool_]) -> list["_Batch"]:
+        part = _Batch(self.wanted, self.chunks[chosen], self.objects[chosen])
+        return [part] if chosen.any() else []
+
+    def plan(self) -> tuple[Copy, Trailers]:
+        wanted, chunks, objects = self
+        keys, trailers = [wanted.keys[c] for c in chunks], wanted.format.read_trailers(objects)
+        return wanted.format.plan_load(keys, objects, wanted.pages[chunks], trailers.sums), trailers
+
+    def check(self, trailers: Trailers, sums: Words) -> None:
+        is_good = self.wanted.format.verify(trailers, sums)
+        self.wanted.fates[self.chunks] = np.where(is_good, GOOD, CORRUPT)
 
 
 class Intake:
@@ -47,28 +53,48 @@ class Intake:
         self,
         session: PinnedSession,
         segment: PinnedSegment | None,
-        start_copy: Callable[[Words], Callable[[], Words]],
+        start_copy: StartCopy,
         counters: Counters,
     ) -> None:
         self._session = session
         self._segment = segment
         self._start_copy = start_copy
         self._counters = counters
-        self._copying: tuple[_Batch, Callable[[], Words]] | None = None
+        self._copying: tuple[_Batch, Trailers, Callable[[], Words]] | None = None
 
     def run(self, shards: list[Wanted], before_batch: Callable[[], object]) -> None:
         """`before_batch` may `settle`, and then use the stream and staging."""
-        in_place = (batch for wanted in shards for batch in self._in_place(wanted))
+        in_place = (batch for each in shards for batch in self._in_place(each, _growing(each)))
+        self._copy_whole(in_place, shards, before_batch)
+
+    def run_by_layer(self, shards: list[Wanted], gates: Gates) -> None:
+        """Only what lies in this host's memory is at hand for every layer. The rest goes first."""
+        first, batches = list[_Batch](), list[_Batch]()
+        for wanted in shards:
+            # The forward pass writes to a partial block before it waits for that layer.
+            is_partial = np.array([s.end % wanted.format.block_size > 0 for _, s in wanted.objects])
+            for batch in self._in_place(wanted, itertools.repeat(_MOST_KEYS_TO_LOCATE)):
+                first += batch.only(is_partial[batch.chunks])
+                batches += batch.only(~is_partial[batch.chunks])
+        self._copy_whole(first, shards, lambda: None)
+        if batches:
+            copies, trailers = zip(*(batch.plan() for batch in batches), strict=True)
+            layers = [batch.wanted.format.layers for batch in batches]
+            sums = gates.copy_in_turn(copies, layers, self._start_copy)
+            for batch, its_trailers, its_sums in zip(batches, trailers, sums, strict=True):
+                batch.check(its_trailers, its_sums)
+
+    def _copy_whole(
+        self, in_place: Iterable[_Batch], shards: list[Wanted], before_batch: Callable[[], object]
+    ) -> None:
         fetched = (batch for wanted in shards for batch in self._fetched(wanted))
         try:
             before_batch()
             for batch in itertools.chain(in_place, fetched):
-                wanted, chunks, objects = batch
-                keys = [wanted.keys[chunk] for chunk in chunks]
-                table = wanted.format.plan_load(keys, objects, wanted.pages[chunks])
-                page_sums = self._start_copy(table)
+                copy, trailers = batch.plan()
+                sums = self._start_copy(copy, ())
                 self.settle()
-                self._copying = batch, page_sums
+                self._copying = batch, trailers, sums
                 before_batch()
         finally:
             self.settle()
@@ -76,52 +102,60 @@ class Intake:
     def settle(self) -> None:
         """Wait for the batch that is being copied, and check it."""
         if self._copying is not None:
-            ((wanted, chunks, objects), page_sums), self._copying = self._copying, None
-            wanted.is_good[chunks] = wanted.format.verify(objects, page_sums())
-            wanted.is_corrupt[chunks] = ~wanted.is_good[chunks]
+            (batch, trailers, sums), self._copying = self._copying, None
+            batch.check(trailers, sums())
 
-    def _in_place(self, wanted: Wanted) -> Iterator[_Batch]:
-        """Batches that can be read where they lie. Other stored chunks go to `elsewhere`."""
-        size, limit = wanted.format.object_bytes, wanted.format.batch_chunks
-        first, count = 0, min(limit, -(-_FIRST_BATCH_BYTES // size))
-        while keys := wanted.keys[first : first + count]:
-            offsets = self._session.locate(keys, size)
-            objects = np.zeros(len(offsets), np.uint64)
+    def _in_place(self, wanted: Wanted, counts: Iterator[int]) -> Iterator[_Batch]:
+        """Batches that can be read where they lie. Other stored chunks are left to fetch."""
+        size, first = wanted.format.object_bytes, 0
+        while keys := wanted.keys[first : first + next(counts)]:
+            offsets, chunks = self._session.locate(keys, size), first + np.arange(len(keys))
+            objects = np.zeros(len(keys), np.uint64)
             if self._segment is not None:
                 objects = self._segment.addresses(offsets, size)
-            is_stored = np.not_equal(offsets, wire.MISSING)
-            wanted.elsewhere += (first + np.flatnonzero(is_stored & (objects == 0))).tolist()
-            if len(here := np.flatnonzero(objects)):
-                self._counters.add(chunks_read_in_place=len(here))
-                yield _Batch(wanted, first + here, objects[here])
-            first, count = first + count, min(limit, count * _GROWTH)
+            for index in np.flatnonzero(objects == 0).tolist():
+                if offsets[index] == wire.MISSING:
+                    wanted.fates[first + index] = MISSING
+                else:
+                    source = _FAR_SOURCES.get(offsets[index], metrics.HOST)
+                    wanted.sources[first + index] = metrics.SOURCES.index(source)
+                    wanted.to_fetch.append(first + index)
+            self._counters.add(chunks_read_in_place=int(np.count_nonzero(objects)))
+            yield from _Batch(wanted, chunks, objects).only(objects != 0)
+            first += len(keys)
 
     def _fetched(self, wanted: Wanted) -> Iterator[_Batch]:
-        keys, size, waiting = wanted.keys, wanted.format.object_bytes, wanted.elsewhere
+        keys, size, waiting = wanted.keys, wanted.format.object_bytes, wanted.to_fetch
         addresses = wanted.format.slots(self._session.staging_address, wanted.format.batch_chunks)
         while waiting:
-            slots = self._free_slots(size)
+            slots = self._free_slots(wanted)
             chunks, waiting = waiting[: len(slots)], waiting[len(slots) :]
             # Asked for a key twice, Mooncake 0.3.13 fills one buffer and reports both.
             distinct = dict(zip(dict.fromkeys(keys[c] for c in chunks), slots, strict=False))
             arrived = self._session.get(list(distinct), size, list(distinct.values()))
             self._counters.add(batch_gets=1, chunks_fetched=sum(arrived))
             slot_of = dict(itertools.compress(distinct.items(), arrived))
+            wanted.fates[[chunk for chunk in chunks if keys[chunk] not in slot_of]] = MISSING
             if present := [chunk for chunk in chunks if keys[chunk] in slot_of]:
                 objects = addresses[[slot_of[keys[chunk]] for chunk in present]]
                 yield _Batch(wanted, np.array(present), objects)
 
-    def _free_slots(self, size: int) -> range:
-        """The longer run of staging beside the batch that is being copied, up to half of it."""
-        count, start = chunk_format.STAGING_BYTES // size, self._session.staging_address
-        free = range(count)
+    def _free_slots(self, wanted: Wanted) -> list[int]:
+        """Up to half of staging, beside the batch that is being copied."""
+        busy = []
         if self._copying is not None:
-            busy = self._copying[0]
-            first = int(busy.objects.min()) - start
-            end = int(busy.objects.max()) - start + busy.wanted.format.object_bytes
-            if 0 <= first < chunk_format.STAGING_BYTES:
-                free = max(free[: first // size], free[-(-end // size) :], key=len)
-        if not free:
+            batch = self._copying[0]
+            offsets = (at - self._session.staging_address for at in batch.objects.tolist())
+            size = batch.wanted.format.object_bytes
+            busy = [(at, size) for at in offsets if 0 <= at < chunk_format.STAGING_BYTES]
+        if not (free := wanted.format.free_slots(busy)):
             self.settle()
-            free = range(count)
-        return free[: max(1, count // 2)]
+            free = wanted.format.free_slots(())
+        return free[: max(1, wanted.format.batch_chunks // 2)]
+
+
+def _growing(wanted: Wanted) -> Iterator[int]:
+    count = -(-_FIRST_BATCH_BYTES // wanted.format.object_bytes)
+    while True:
+        yield (count := min(count, wanted.format.batch_chunks))
+        count *= _GROWTH

@@ -22,6 +22,7 @@ class PageLayout:
 
     block_size: int
     num_blocks: int
+    layers: tuple[str, ...]
     first_addresses: Words
     block_strides: Words
     sizes: Words
@@ -61,6 +62,7 @@ class PageLayout:
         return cls(
             block_size,
             num_blocks,
+            tuple(layers),
             addresses,
             strides,
             sizes,

@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vllm_kvpool.device import Device, Words
+from vllm_kvpool import metrics
+from vllm_kvpool.device import Copy, Stage, Words
 from vllm_kvpool.errors import PoolError, ServerGoneError
-from vllm_kvpool.jobs import Load, count_tokens
+from vllm_kvpool.jobs import Load, LoadEnd, count_tokens
 from vllm_kvpool.log import logger
-from vllm_kvpool.worker.intake import Intake, Wanted
+from vllm_kvpool.worker.intake import Intake
+from vllm_kvpool.worker.layerwise import Gates
 from vllm_kvpool.worker.mover import Mover, skipped
 from vllm_kvpool.worker.pinned import PinnedSegment, PinnedSession
-from vllm_kvpool.worker.shard import Shard
+from vllm_kvpool.worker.wanted import CORRUPT, Wanted, sum_up
 
 # How far a queue of loads may fall behind computing the same tokens.
 _SLACK_SECONDS = 1.0
@@ -26,8 +28,7 @@ _SHORT_BYTES = 256 << 20
 
 
 class Loaded(NamedTuple):
-    good_until: dict[int, int]
-    """By each load's id, the token before which nothing is missing."""
+    ends: dict[int, LoadEnd]
     seconds: float
 
 
@@ -44,10 +45,9 @@ class Loader(Mover):
     _segment: PinnedSegment | None = None
     _idle_since = _seconds_behind = 0.0
 
-    def __init__(self, shards: Sequence[Shard], device: Device, *arguments: Any) -> None:
-        self._zeros = device.zeros(max(shard.format.largest_page for shard in shards))
+    def __init__(self, *arguments: Any) -> None:
         self._short_loads: deque[_Queued] = deque()
-        super().__init__(shards, device, *arguments)
+        super().__init__(*arguments)
 
     def _open_session(self) -> PinnedSession:
         try:
@@ -95,10 +95,14 @@ class Loader(Mover):
         )
 
     def submit(
-        self, loads: Sequence[Load], after: object, compute_seconds: float = math.inf
+        self,
+        loads: Sequence[Load],
+        after: object,
+        compute_seconds: float = math.inf,
+        gates: Gates | None = None,
     ) -> Future[Loaded | None]:
         """Run the loads together. The result is None if nothing was tried."""
-        if not self._link.is_up:
+        if not self.is_up:
             return skipped()
         submitted = time.perf_counter()
         is_short = sum(map(self._bytes, loads)) <= _SHORT_BYTES
@@ -113,7 +117,7 @@ class Loader(Mover):
             idle_since, self._idle_since = self._idle_since, math.inf
             allowed_seconds = _SLACK_SECONDS + compute_seconds - self._seconds_behind
             try:
-                loaded = self._load(loads, allowed_seconds, gives_way=not is_short)
+                loaded = self._load(loads, allowed_seconds, not is_short, gates)
             finally:
                 self._idle_since = max(idle_since, time.perf_counter())
             self._seconds_behind = max(0, self._seconds_behind + loaded.seconds - compute_seconds)
@@ -128,11 +132,13 @@ class Loader(Mover):
         waiting = [each for each in self._short_loads.copy() if not each.future.done()]
         return [each for each in waiting if self._device.has_reached(each.after)]
 
-    def _start_copy(self, table: Words) -> Callable[[], Words]:
+    def _start_copy(self, copy: Copy, stages: Sequence[Stage]) -> Callable[[], Words]:
         self.lane.check_open()
-        return self._stream.start(table, self.model_is_idle)
+        return self._stream.start(copy, self.model_is_idle and not stages, stages)
 
-    def _load(self, loads: Sequence[Load], allowed_seconds: float, gives_way: bool) -> Loaded:
+    def _load(
+        self, loads: Sequence[Load], allowed_seconds: float, gives_way: bool, gates: Gates | None
+    ) -> Loaded:
         began = time.perf_counter()
         shards = [Wanted(shard, loads) for shard in self._shards]
 
@@ -151,33 +157,27 @@ class Loader(Mover):
         try:
             with suppress(PoolError), self._link.session(allowed_seconds) as session:
                 intake = Intake(session, self._segment, self._start_copy, self._counters)
-                intake.run(shards, give_way)
+                if gates is None:
+                    intake.run(shards, give_way)
+                else:
+                    intake.run_by_layer(shards, gates)
         finally:
             self._stream.drain()  # vLLM may reuse the blocks as soon as it hears of the load.
             with suppress(PoolError):
                 self._discard_corrupt(shards)
         seconds = time.perf_counter() - began
-        good_bytes = sum(int(each.is_good.sum()) * each.format.payload_bytes for each in shards)
-        self._counters.add(load_microseconds=int(seconds * 1e6), loaded_bytes=good_bytes)
-
-        good_until = {load.id: load.end for load in loads}
-        for wanted in shards:
-            for chunk in np.flatnonzero(~wanted.is_good):
-                load, stored = wanted.objects[chunk]
-                good_until[load.id] = max(load.start, min(good_until[load.id], stored.start))
-        return Loaded(good_until, seconds)
+        good_bytes = np.sum([wanted.good_bytes() for wanted in shards], axis=0).tolist()
+        for source, size in zip(metrics.SOURCES, good_bytes, strict=True):
+            self._counters.add(source, loaded_bytes=size)
+        self._counters.sample(load_seconds=seconds, load_size_bytes=sum(good_bytes))
+        return Loaded(sum_up(loads, shards), seconds)
 
     def _discard_corrupt(self, shards: list[Wanted]) -> None:
-        corrupt = [(each, chunk) for each in shards for chunk in np.flatnonzero(each.is_corrupt)]
-        if not corrupt:
+        keys = [each.keys[i] for each in shards for i in np.flatnonzero(each.fates == CORRUPT)]
+        if not keys:
             return
-        logger.warning("KV pool: %d chunks failed their checksum and are recomputed.", len(corrupt))
-        self._counters.add(corrupt_chunks=len(corrupt))
-        # Zero their pages: attention kernels mask unused slots, but a NaN there gets through.
-        for wanted, chunk in corrupt:
-            pages = wanted.pages[chunk : chunk + 1]
-            self.lane.check_open()
-            self._stream.start(wanted.format.plan_zeroing(self._zeros.data_ptr(), pages))()
+        logger.warning("KV pool: %d chunks failed their checksum and are recomputed.", len(keys))
+        self._counters.add(corrupt_chunks=len(keys))
         # Mooncake ignores a put of a key that exists, so the next save needs these gone.
         with self._link.session() as session:
-            session.remove([wanted.keys[chunk] for wanted, chunk in corrupt])
+            session.remove(keys)

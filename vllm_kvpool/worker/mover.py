@@ -43,11 +43,15 @@ class Mover:
         self._device = device
         self._counters = counters
         self._settings = settings
-        self._stream = device.stream(max(shard.format.batch_pages for shard in shards))
+        self._stream = device.stream(max(shard.format.batch_words for shard in shards))
         self._link = Link(self.purpose, self._open_session)
         self.lane = Lane(f"kvpool-{self.purpose}", self._upkeep, self._cleanup)
         # Connect now, or the first requests would queue behind the pinning of staging.
         self.lane.submit(self._link.tend).result()
+
+    @property
+    def is_up(self) -> bool:
+        return self._link.is_up
 
     def _open_session(self) -> PinnedSession:
         return PinnedSession(self._settings.master_server_address, self._device, self._stream)
@@ -65,7 +69,7 @@ class Mover:
 
     def refresh(self, prefixes: list[list[str]]) -> None:
         """Tell the pool that these prefixes were used, once the jobs before have ended."""
-        if self._link.is_up:
+        if self.is_up:
             self.lane.submit(lambda: self._refresh(prefixes))
 
     def _refresh(self, prefixes: list[list[str]]) -> None:

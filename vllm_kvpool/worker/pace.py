@@ -1,9 +1,10 @@
 """Whether loading is in fact quicker than computing, from the times of both."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 
 from vllm_kvpool.device import Device
+from vllm_kvpool.jobs import SlowRates
 
 # By tokens and not by steps, since short steps are mostly overhead and make prefill look slow.
 _HALF_LIFE_TOKENS = 16384
@@ -17,9 +18,8 @@ class Pace:
         self._device = device
         self._unfinished_steps: deque[tuple[int, object, object]] = deque(maxlen=4)
         self._prefill_tokens = self._prefill_seconds = 0.0
-        self._slow_loads = 0
-        self.slow_load_rate: float | None = None
-        """The pool's tokens per second while it is slower than prefill, and otherwise None."""
+        self._slow_loads = Counter[str]()
+        self.slow_rates = SlowRates()
 
     def add_step(self, tokens: int, began: object, ended: object) -> None:
         self._collect_steps()
@@ -42,8 +42,13 @@ class Pace:
             return math.inf
         return tokens * self._prefill_seconds / self._prefill_tokens
 
-    def add_load(self, tokens: int, seconds: float) -> None:
-        has_lost = seconds > self.compute_seconds(tokens) + _TOLERATED_LOSS_SECONDS
-        self._slow_loads = self._slow_loads + 1 if has_lost else 0
-        is_slow = self._slow_loads >= _SLOW_LOADS_IN_A_ROW
-        self.slow_load_rate = tokens / seconds if is_slow else None
+    def add_load(self, tokens: int, seconds: float, is_far: bool) -> None:
+        kind = "far" if is_far else "near"
+        if seconds <= self.compute_seconds(tokens) + _TOLERATED_LOSS_SECONDS:
+            # A quick load from afar clears this host's memory too, but not the other way round.
+            self._slow_loads["near"] = self._slow_loads[kind] = 0
+            self.slow_rates = SlowRates(far=None if is_far else self.slow_rates.far)
+            return
+        self._slow_loads[kind] += 1
+        if self._slow_loads[kind] >= _SLOW_LOADS_IN_A_ROW:
+            self.slow_rates = self.slow_rates._replace(**{kind: tokens / seconds})

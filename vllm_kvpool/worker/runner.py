@@ -1,14 +1,15 @@
 """Carries out each step's plan and reports on it. Runs on the model's thread alone."""
 
 from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from vllm.config import VllmConfig
 
-from vllm_kvpool import compat
+from vllm_kvpool import compat, metrics
 from vllm_kvpool.compat.cache_groups import CacheGroup, is_plain
 from vllm_kvpool.compat.weight_calls import Effect, watch_adapters, watch_worker
 from vllm_kvpool.config import ConnectorSettings
@@ -22,8 +23,10 @@ from vllm_kvpool.pool.launch import meet_pool
 from vllm_kvpool.support import has_neighbours
 from vllm_kvpool.worker.adapters import Adapters
 from vllm_kvpool.worker.holdings import find_holdings
+from vllm_kvpool.worker.layerwise import Gates, Hooks
 from vllm_kvpool.worker.loader import Loaded, Loader
 from vllm_kvpool.worker.mover import Mover, skipped
+from vllm_kvpool.worker.open_loads import OpenLoads, refused
 from vllm_kvpool.worker.pace import Pace
 from vllm_kvpool.worker.saver import Saver, Saving
 
@@ -50,15 +53,13 @@ class Runner:
         self._counters = counters
         self._adapters = Adapters(config.lora_config)
         self._shared_as: str | None = None
+        self._facts: dict[str, str] = {}
         self._movers: list[Mover] = []
         self._plan = StepPlan()
         self._keys_are_current = False
         self._before_forward: object = None
-        self._loads: list[tuple[list[Load], Future[Loaded | None]]] = []
-        self._saves: dict[int, Future[None]] = {}
-        self._puts: list[Future[None]] = []
-        self._invalid_blocks: set[int] = set()
-        self._ended_loads: list[tuple[int, int]] = []
+        self._copying_saves: dict[int, Future[None]] = {}
+        self._open_saves: dict[int, Future[bool | None]] = {}
         self._bad_steps = self._bad_steps_seen = 0
         self._steps_until_heard = 0
         """Until then the scheduler may not know of the last load that ended."""
@@ -76,6 +77,8 @@ class Runner:
         device = next(iter(kv_caches.values())).device
         self._device = open_device(device)
         self._pace = Pace(self._device)
+        self._loads = OpenLoads(self._groups, self._pace)
+        self.hooks = Hooks(self._device)
         watch_worker(self._around_worker_call)
         if config.lora_config is not None:
             watch_adapters(self._adapters.reading)
@@ -90,7 +93,7 @@ class Runner:
             if self._role != "kv_both":
                 return  # Nobody would read what it saved, or save what it looked for.
             logger.info("KV pool: the weights are unknown, so chunks are for this engine alone.")
-        self._shared_as = self._identity.digest()
+        self._shared_as, self._facts = self._identity.digest(), self._identity.describe()
 
     @contextmanager
     def _around_worker_call(self, name: str, effect: Effect) -> Iterator[None]:
@@ -106,7 +109,7 @@ class Runner:
                 name,
             )
         self._shared_as = None
-        self._loads = [(loads, skipped()) for loads, _ in self._loads]  # They brought old KV.
+        self._loads.void(metrics.NEW_WEIGHTS)
         with self._identity.changing(effect):
             yield
 
@@ -137,47 +140,47 @@ class Runner:
             self._loader.model_is_idle = not plan.tokens
         if plan.wants_report:
             self._reported = None
+        self.hooks.begin_step(plan.has_prefill and self._settings.use_layerwise)
         if plan.loads or plan.has_prefill:
             # Earlier work may still write to the blocks; this step's forward pass cannot.
             self._before_forward = self._device.mark()
 
-    def start_loads(self) -> None:
+    def start_loads(self, hooks_will_run: bool) -> None:
         loads, self._plan.loads = self._plan.loads, []
         if self._settings.load_async:
-            batches = self._loader.in_batches(loads) if loads else []
-            self._loads += [(batch, self._load(batch)) for batch in batches]
+            for batch in self._loader.in_batches(loads) if loads else ():
+                self._loads.add(batch, self._load(batch))
             if self._plan.only_loads_wait and self._steps_until_heard <= 0:
-                wait([future for _, future in self._loads], _IDLE_WAIT_SECONDS, FIRST_COMPLETED)
+                self._loads.await_one(_IDLE_WAIT_SECONDS)
         elif loads:
-            self._bad_steps += bool(self._settle(loads, self._load(loads).result()))
-            self._before_forward = self._device.mark()  # Or the load would count as prefill.
+            gates = self.hooks.make_gates() if hooks_will_run else None
+            self._loads.add(loads, outcome := self._load(loads, gates))
+            if gates is None:
+                self._loads.await_one()
+                self._before_forward = self._device.mark()  # Or the load would count as prefill.
+            else:
+                outcome.add_done_callback(lambda _: gates.open(gates.markers))
+                self._plan.has_prefill = False  # Its time will be the load's.
+                self.hooks.reach()
 
-    def _load(self, loads: list[Load]) -> Future[Loaded | None]:
-        loads = [load for load in loads if self._adapters.admit_load(load.adapter)]
-        if not self._keys_are_current or not loads:
-            return skipped()
-        compute_seconds = self._pace.compute_seconds(count_tokens(loads))
-        return self._loader.submit(loads, self._before_forward, compute_seconds)
+    def _load(self, loads: list[Load], gates: Gates | None = None) -> Future[Loaded | None]:
+        admitted = [load for load in loads if self._adapters.admit_load(load.adapter)]
+        if not self._keys_are_current or not admitted:
+            return refused(loads, metrics.NEW_WEIGHTS)
+        compute_seconds = self._pace.compute_seconds(count_tokens(admitted))
+        return self._loader.submit(admitted, self._before_forward, compute_seconds, gates)
 
-    def _settle(self, loads: list[Load], loaded: Loaded | None) -> set[str]:
-        """The one exit of every load. Returns the requests whose load fell short."""
-        good_until, seconds = loaded or ({}, 0)
-        failed = set()
-        for load in loads:
-            end = good_until.get(load.id, load.start)
-            if end < load.end:
-                failed.add(load.request_id)
-                if is_plain(self._groups):
-                    good_blocks = (end - load.start) // self._groups[0].block_size
-                    self._invalid_blocks.update(load.spans[0].block_ids[good_blocks:])
-                else:
-                    end = load.start
-            self._ended_loads.append((load.id, end))
-        if not failed:
-            self._pace.add_load(count_tokens(loads), seconds)
-        return failed
+    def _end_forward(self) -> None:
+        """Nothing of a step may be reported or saved before its own loads have been checked."""
+        all_have_waited = self.hooks.end_forward()
+        if self._loads and not self._settings.load_async:
+            self._loads.await_one()
+            if not all_have_waited:
+                self._loads.void(metrics.UNAVAILABLE)
+            self._bad_steps += bool(self._loads.settle()[1])
 
     def start_saves(self) -> None:
+        self._end_forward()
         plan, self._plan = self._plan, replace(self._plan, saves=[], used_prefixes=[])
         after_forward = self._device.mark() if plan.saves or plan.has_prefill else None
         if plan.has_prefill:
@@ -190,47 +193,39 @@ class Runner:
             saving = Saving(skipped(), skipped())
             if spans:
                 saving = self._saver.submit(spans, after_forward, job.is_urgent)
-            self._saves[job.id] = saving.copied
-            self._puts.append(saving.ended)
-        if plan.used_prefixes and is_sound and not any(self._place):
+            self._copying_saves[job.id], self._open_saves[job.id] = saving
+        if plan.used_prefixes and is_sound and self._movers and not any(self._place):
             self._movers[-1].refresh(plan.used_prefixes)
 
     def take_finished_loads(self) -> tuple[set[str], set[str]]:
-        """The requests whose load has ended, and those of them that must start over."""
-        finished, failed = set[str](), set[str]()
-        for entry in [entry for entry in self._loads if entry[1].done()]:
-            self._loads.remove(entry)
-            loads, future = entry
-            failed |= self._settle(loads, future.result())
-            finished.update(load.request_id for load in loads)
+        """The requests whose asynchronous load has ended, and those that must start over."""
+        self._end_forward()
+        finished, failed = self._loads.settle()
+        if finished:
             self._steps_until_heard = self._config.max_concurrent_batches
-        # Only a plain cache can keep the blocks before the first bad one.
         return finished, set() if is_plain(self._groups) else failed
 
     def take_invalid_blocks(self) -> set[int]:
-        blocks, self._invalid_blocks = self._invalid_blocks, set()
-        return blocks
+        return self._loads.take_invalid_blocks()
 
     def take_report(self) -> WorkerReport | None:
-        released = [job_id for job_id, future in self._saves.items() if future.done()]
         state = WorkerState(
             self._shared_as,
+            self._facts,
             self._holdings.storage,
             self._has_neighbours,
             self._bad_steps,
-            self._pace.slow_load_rate,
+            self._pace.slow_rates,
             self._adapters.stale,
+            frozenset(mover.purpose for mover in self._movers if not mover.is_up),
         )
         news = {self._place: state} if state != self._reported else {}
-        puts, self._puts = self._puts, [future for future in self._puts if not future.done()]
-        ended_saves = len(puts) - len(self._puts)
-        if not (released or ended_saves or self._ended_loads or news):
-            return None
-        for job_id in released:
-            del self._saves[job_id]
-        report = WorkerReport(news, released, ended_saves, self._ended_loads)
-        self._ended_loads, self._reported = [], state
-        return report
+        self._reported = state
+        released = list(_take_done(self._copying_saves))
+        saves = [(job, bool(is_whole)) for job, is_whole in _take_done(self._open_saves).items()]
+        loads = self._loads.take_ends()
+        has_news = news or released or saves or loads
+        return WorkerReport(news, released, saves, loads) if has_news else None
 
     def drain(self) -> None:
         """Return once no copy touches the KV cache."""
@@ -241,3 +236,7 @@ class Runner:
         # Saves first: an engine that exits has only seconds to flush them.
         for mover in reversed(self._movers):
             mover.lane.close()
+
+
+def _take_done(futures: dict[int, Future[Any]]) -> dict[int, Any]:
+    return {job: futures.pop(job).result() for job in list(futures) if futures[job].done()}

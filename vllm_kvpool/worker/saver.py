@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from vllm_kvpool import metrics
 from vllm_kvpool.device import Words
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.jobs import Span
@@ -36,7 +37,8 @@ class _Staged(NamedTuple):
 class Saving(NamedTuple):
     copied: Future[None]
     """Until then its blocks are read."""
-    ended: Future[None]
+    ended: Future[bool | None]
+    """True if the pool has all of its chunks."""
 
 
 class Saver(Mover):
@@ -49,13 +51,14 @@ class Saver(Mover):
         super().__init__(*arguments)
 
     def _open_session(self) -> PinnedSession:
-        self._give_up(list(self._refused))  # They were in the last session's staging.
+        # They were in the last session's staging.
+        self._give_up(metrics.UNAVAILABLE, list(self._refused))
         return super()._open_session()
 
     def submit(self, spans: Sequence[Span], after: object, is_urgent: bool = False) -> Saving:
         """Save spans that begin on chunk boundaries."""
-        if not self._link.is_up:
-            self._count_dropped([_own_objects(shard, spans) for shard in self._shards])
+        if not self.is_up:
+            self._count_dropped(metrics.UNAVAILABLE, [_own_objects(x, spans) for x in self._shards])
             return Saving(skipped(), skipped())
         copied: Future[None] = Future()
 
@@ -67,11 +70,11 @@ class Saver(Mover):
         ended.add_done_callback(release)
         return Saving(copied, ended)
 
-    def _save(self, spans: Sequence[Span], after: object, release: Callable[[], None]) -> None:
+    def _save(self, spans: Sequence[Span], after: object, release: Callable[[], None]) -> bool:
         by_shard = [_own_objects(shard, spans) for shard in self._shards]
+        keys, cause = [key for unsaved in by_shard for key in unsaved], metrics.UNAVAILABLE
         try:
             with suppress(PoolError), self._link.session() as session:
-                keys = [key for unsaved in by_shard for key in unsaved]
                 present = {*itertools.compress(keys, session.exists(keys)), *self._refused}
                 for unsaved in by_shard:
                     for key in present & unsaved.keys():
@@ -82,15 +85,20 @@ class Saver(Mover):
                         release()
 
                 if any(by_shard) and self._await_model(after):
+                    began, size = time.perf_counter(), 0
                     for shard, unsaved in zip(self._shards, by_shard, strict=True):
                         pages = shard.format.pages(shard.own(spans))
+                        size += len(unsaved) * shard.format.object_bytes
                         self._copy_out(session, shard.format, pages, unsaved, after_staging)
+                    cause, seconds = metrics.FULL, time.perf_counter() - began
+                    self._counters.sample(save_seconds=seconds, save_size_bytes=size)
         finally:
-            self._count_dropped(by_shard)
+            self._count_dropped(cause, by_shard)
+        return not any(by_shard) and self._refused.keys().isdisjoint(keys)
 
-    def _count_dropped(self, by_shard: list[dict[str, _Unsaved]]) -> None:
+    def _count_dropped(self, cause: str, by_shard: list[dict[str, _Unsaved]]) -> None:
         tokens = sum(each.counted_tokens for unsaved in by_shard for each in unsaved.values())
-        self._counters.add(dropped_save_tokens=tokens)
+        self._counters.add(cause, dropped_save_tokens=tokens)
 
     def _copy_out(
         self,
@@ -122,19 +130,14 @@ class Saver(Mover):
                 return  # Chunks behind a hole are of no use.
 
     def _free_slots(self, shape: ChunkFormat) -> list[int]:
-        """Objects that wait may be another shard's, and of another size."""
-        size, taken = shape.object_bytes, set[int]()
-        for each in self._refused.values():
-            start = each.slot * each.size
-            taken.update(range(start // size, -(-(start + each.size) // size)))
-        return [slot for slot in range(shape.batch_chunks) if slot not in taken]
+        return shape.free_slots((x.slot * x.size, x.size) for x in self._refused.values())
 
     def _stage(
         self, shape: ChunkFormat, batch: dict[str, _Unsaved], objects: Words, pages: Words
     ) -> None:
-        table = shape.plan_save(list(batch), objects, pages[[c.position for c in batch.values()]])
+        copy = shape.plan_save(list(batch), objects, pages[[c.position for c in batch.values()]])
         self.lane.check_open()
-        shape.seal(objects, self._stream.start(table)())
+        shape.seal(objects, self._stream.start(copy)())
         for index, (key, chunk) in enumerate(batch.items()):
             if chunk.tokens < shape.chunk_size:
                 shape.blank(int(objects[index]), chunk.tokens)
@@ -169,12 +172,13 @@ class Saver(Mover):
                     prefixes, self._incomplete_prefixes = self._incomplete_prefixes, []
                     self._refresh(prefixes)
             now = time.monotonic()
-            self._give_up([key for key, each in self._refused.items() if each.give_up_at < now])
+            overdue = [key for key, each in self._refused.items() if each.give_up_at < now]
+            self._give_up(metrics.FULL, overdue)
         return False
 
-    def _give_up(self, keys: list[str]) -> None:
+    def _give_up(self, cause: str, keys: list[str]) -> None:
         tokens = sum(self._refused.pop(key).counted_tokens for key in keys)
-        self._counters.add(dropped_save_tokens=tokens)
+        self._counters.add(cause, dropped_save_tokens=tokens)
 
 
 def _own_objects(shard: Shard, spans: Sequence[Span]) -> dict[str, _Unsaved]:
