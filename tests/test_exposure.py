@@ -17,12 +17,9 @@ import pytest
 
 from tests.support import pools
 from tests.support.hosts import HERE, SecondHost, call_on_a_new_host
+from tests.support.pools import NO_NAMESPACES
 from vllm_kvpool.errors import PoolError
 
-NO_NAMESPACES = """
-    from vllm_kvpool.pool import network
-    network.enter_private_network = lambda: False
-"""
 ONE_WRITER_FOR_TWO_PARTS = """
     import os
     from vllm_kvpool.pool import store
@@ -89,7 +86,7 @@ def has_both_parts():
 def knock_on_every_port(arguments, patch):
     """Starts a pool, and returns its ports and those that answer a second host."""
     there = SecondHost().prefix
-    pools.serve(*arguments, patch=patch)
+    pools.serve(*arguments, f"--ssd={os.environ['KVPOOL_DIR']}-ssd", patch=patch)
     with pools.connect(arguments[0].split("=")[1] if arguments else None, 1 << 20) as session:
         assert all(session.put(["a"], 4096)) and all(session.get(["a"], 4096))
         tables = [Path(f"/proc/{session.greeting.pid}/net/{name}") for name in ("tcp", "tcp6")]
@@ -107,7 +104,13 @@ def knock_on_every_port(arguments, patch):
 )
 def test_only_a_cluster_answers_another_host(arguments, patch, is_open):
     ports, answered = call_on_a_new_host(knock_on_every_port, arguments, patch)
-    assert len(ports) >= 6 and bool(answered) == is_open
+    assert len(ports) >= 7 and bool(answered) == is_open
+
+
+def test_the_ssds_port_answers_no_stranger(pool_dir, tmp_path):
+    pools.serve(f"--ssd={tmp_path}", patch=NO_NAMESPACES)
+    ports = pools.listening_ports(*pools.servers(pool_dir))
+    assert len(ports) >= 7 and not ports_that_answer_a_stranger(ports)
 
 
 def test_without_a_namespace_no_port_answers_a_stranger(pool_dir):

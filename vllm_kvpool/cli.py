@@ -44,6 +44,16 @@ def _add_serve_options(command: argparse.ArgumentParser) -> None:
         help="such as 8GiB (default: a quarter of the available memory, at most 16GiB)",
     )
     command.add_argument(
+        "--ssd",
+        metavar="DIR",
+        help="also keep chunks here, where they outlast eviction and restarts",
+    )
+    command.add_argument(
+        "--ssd-size",
+        metavar="SIZE",
+        help="such as 500GiB (default: half of the free space, at most 256GiB)",
+    )
+    command.add_argument(
         "--idle-timeout", metavar="SECONDS", help="exit after this long without an engine"
     )
     command.add_argument(

@@ -19,6 +19,10 @@ from vllm_kvpool.pool.network import free_ports
 
 KVPOOL = [sys.executable, "-m", "vllm_kvpool"]
 POOL_SIZE = "128MiB"
+NO_NAMESPACES = """
+    from vllm_kvpool.pool import network
+    network.enter_private_network = lambda: False
+"""
 
 
 def serve_call(*arguments, directory=None, pool_size=POOL_SIZE, patch="", prefix=()):
@@ -36,10 +40,10 @@ def serve(*arguments, **options):
     subprocess.run(**serve_call(*arguments, **options), stdout=2, check=True, timeout=60)
 
 
-def serve_cluster(directory):
+def serve_cluster(directory, *arguments, **options):
     """Run a master and its memory as if on another host, and return its address."""
     address = f"127.0.0.1:{free_ports(1)[0]}"
-    serve(f"--listen={address}", directory=directory)
+    serve(f"--listen={address}", *arguments, directory=directory, **options)
     return address
 
 

@@ -89,7 +89,7 @@ class Session:
         return list(self._call("exists", keys))
 
     def locate(self, keys: Sequence[str], size: int) -> list[int]:
-        """Each object's offset in the segment, or `wire.ELSEWHERE`, or `wire.MISSING`."""
+        """Each object's offset in the segment, or `wire.ELSEWHERE`, `ON_DISK` or `MISSING`."""
         return list(self._call("locate", keys, size))
 
     def get(self, keys: Sequence[str], size: int, slots: Sequence[int] = ()) -> list[bool]:

@@ -11,19 +11,23 @@ from vllm_kvpool.config import pool_directory_path
 from vllm_kvpool.errors import PoolError, SetupError
 
 
+def make_private(path: Path, setting: str) -> Path:
+    """Create a directory, or check that nobody else can have planted anything in it."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status, link_owner = path.stat(), path.lstat().st_uid
+    if status.st_uid != os.geteuid() or link_owner not in (0, os.geteuid()):
+        raise SetupError(f"{path} belongs to another user; set {setting} to one of your own")
+    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise SetupError(f"other users can write to {path}; chmod 700 it, or set {setting}")
+    return path.resolve()
+
+
 def private_directory() -> Path:
-    """Create the directory, or check that nobody else can have planted a pool in it."""
     path = pool_directory_path()
     try:
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status, link_owner = path.stat(), path.lstat().st_uid
+        return make_private(path, "KVPOOL_DIR")
     except OSError as error:
         raise SetupError(f"cannot use {path} as KVPOOL_DIR: {error.strerror}") from error
-    if status.st_uid != os.geteuid() or link_owner not in (0, os.geteuid()):
-        raise SetupError(f"{path} belongs to another user; set KVPOOL_DIR to one of your own")
-    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        raise SetupError(f"other users can write to {path}; chmod 700 it, or set KVPOOL_DIR")
-    return path.resolve()
 
 
 def digests_directory() -> Path:

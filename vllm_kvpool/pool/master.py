@@ -39,7 +39,7 @@ class Master:
         self._command = [sys.executable, "-P", "-m", "mooncake.cli"]
         self._command += [f"--rpc_address={host}", f"--rpc_port={port}"]
         self._command += [f"--metrics_host={LOOPBACK}", f"--metrics_port={admin_port}"]
-        self._command += ["--enable_metric_reporting=false"]
+        self._command += ["--enable_metric_reporting=false", "--enable_offload=true"]
         self._command += _TIMINGS
         if is_fenced:
             # Leaves room in each part: a put that overflows would take a slow, signed connection.

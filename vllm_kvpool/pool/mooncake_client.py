@@ -2,6 +2,8 @@
 
 import importlib
 import os
+import time
+from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
@@ -10,9 +12,18 @@ from vllm_kvpool.errors import PoolError, SetupError
 
 OK = 0
 POOL_FULL = -200
+_OFFLOAD_BUFFER_FULL = -10
+# A chunk's file is gone or damaged.
+UNREADABLE = frozenset({-400, -1100, -1101, -1102, -1200})
 # Results after which Mooncake no longer touches the buffer: a full pool, a wrong size, an
-# unfinished put, a missing key, an expired lease.
-SETTLED_FAILURES = frozenset({POOL_FULL, -600, -702, -703, -704, -707})
+# unfinished put, a missing key, an expired lease, a failed read from disk.
+SETTLED_FAILURES = UNREADABLE | {POOL_FULL, -600, -702, -703, -704, -707, _OFFLOAD_BUFFER_FULL}
+
+OFFLOAD_SECONDS = 1  # The least that Mooncake allows.
+# Every read from disk passes through this much resident memory, which rounds sizes up.
+_OFFLOAD_BUFFER_BYTES = 64 << 20
+MAX_OFFLOAD_BYTES = 56 << 20
+_BUFFER_WAIT_SECONDS = 0.5
 
 # The user's own values win.
 _ENVIRONMENT = {
@@ -58,6 +69,31 @@ def expect_hosts_to_restart() -> None:
     os.environ.setdefault("MC_TE_METADATA_REFRESH_INTERVAL_SECONDS", "2")
 
 
+class Offload(NamedTuple):
+    """Where a client copies the chunks in its memory."""
+
+    folder: Path
+    size: int
+
+    def configure(self) -> None:
+        """Mooncake takes these from the environment alone, at each client's set-up."""
+        settings = {
+            "STORAGE_BACKEND_DESCRIPTOR": "bucket_storage_backend",
+            # Only full buckets are written, and only whole ones can be deleted.
+            "BUCKET_KEYS_LIMIT": 1,
+            "BUCKET_SIZE_LIMIT_BYTES": min(MAX_OFFLOAD_BYTES, self.size // 2),
+            "BUCKET_MAX_TOTAL_SIZE": self.size,
+            "BUCKET_EVICTION_POLICY": "lru",
+            "TOTAL_SIZE_LIMIT_BYTES": self.size,
+            "DISK_EVICTION_HIGH_WATERMARK_RATIO": 0.99,
+            "DISK_EVICTION_LOW_WATERMARK_RATIO": 0.95,
+            "HEARTBEAT_INTERVAL_SECONDS": OFFLOAD_SECONDS,
+            "LOCAL_BUFFER_SIZE_BYTES": _OFFLOAD_BUFFER_BYTES,
+            "SCANMETA_ITERATOR_KEYS_LIMIT": 2000,  # Few enough for one call to the master.
+        }
+        os.environ.update({f"MOONCAKE_OFFLOAD_{name}": str(x) for name, x in settings.items()})
+
+
 class Replica(NamedTuple):
     endpoint: str
     address: int
@@ -67,9 +103,19 @@ class Replica(NamedTuple):
 class MooncakeClient:
     """One Mooncake client, which has one copying thread. Calls may come from many threads."""
 
-    def __init__(self, settings: PoolSettings, host: str, master: tuple[str, int]) -> None:
+    def __init__(
+        self,
+        settings: PoolSettings,
+        host: str,
+        master: tuple[str, int],
+        offload: Offload | None = None,
+    ) -> None:
         mooncake = import_mooncake()
+        if offload is not None:
+            offload.configure()
         self._protocol = settings.protocol
+        self._has_disk = offload is not None
+        self._segment_ids: list[str] = []
         self._store = mooncake.MooncakeDistributedStore()
         master_address = "{}:{}".format(*master)
         status = self._store.setup(
@@ -80,6 +126,8 @@ class MooncakeClient:
             settings.protocol,
             settings.device_name,
             master_address,
+            enable_ssd_offload=offload is not None,
+            ssd_offload_path=str(offload.folder) if offload else "",
         )
         if status != OK:
             raise PoolError(f"cannot join the Mooncake master at {master_address} ({status})")
@@ -90,6 +138,7 @@ class MooncakeClient:
         result = self._store.mount_segment(f"/proc/self/fd/{file}", size, offset, self._protocol)
         if result["ret"] != OK:
             raise PoolError(f"Mooncake did not mount the segment ({result['ret']})")
+        self._segment_ids += result["segment_ids"]
 
     def register(self, address: int, size: int) -> None:
         # TCP needs no registration, and would serve a registered buffer to any caller.
@@ -118,9 +167,22 @@ class MooncakeClient:
             found[key] = [Replica(b.transport_endpoint, b.buffer_address, b.size) for b in buffers]
         return found
 
+    def size_of(self, key: str) -> int:
+        """0 for a key that is missing."""
+        return max(0, int(self._store.get_size(key)))
+
     def get(self, keys: list[str], addresses: list[int], size: int) -> list[int]:
         """Per key, the bytes read or a negative code. Keys must be distinct."""
-        return list(self._store.batch_get_into(keys, addresses, [size] * len(keys)))
+        deadline = time.monotonic() + _BUFFER_WAIT_SECONDS
+        results = list(self._store.batch_get_into(keys, addresses, [size] * len(keys)))
+        for index, key in enumerate(keys):
+            # One bad file fails all reads from its disk, so each is tried alone.
+            again = results[index] in UNREADABLE or results[index] == _OFFLOAD_BUFFER_FULL
+            while again:
+                (results[index],) = self._store.batch_get_into([key], [addresses[index]], [size])
+                if again := results[index] == _OFFLOAD_BUFFER_FULL and time.monotonic() < deadline:
+                    time.sleep(0.002)
+        return results
 
     def put(self, keys: list[str], addresses: list[int], size: int) -> list[int]:
         """Per key, `OK` or a negative code. This client's own memory is tried first."""
@@ -131,4 +193,8 @@ class MooncakeClient:
         self._store.batch_remove(keys, True)
 
     def close(self) -> None:
-        self._store.close()
+        if self._has_disk:  # Closing would wait 4 s for its threads, with the GIL held.
+            self._store.unmount_local_disk_segment()
+            self._store.unmount_segment(self._segment_ids)
+        else:
+            self._store.close()

@@ -18,21 +18,23 @@ from typing import NoReturn
 
 from filelock import FileLock, Timeout
 
-from vllm_kvpool.config import ServerSettings
-from vllm_kvpool.errors import PoolError
+from vllm_kvpool.config import ServerSettings, Size
+from vllm_kvpool.errors import PoolError, SetupError
 from vllm_kvpool.log import logger
 from vllm_kvpool.pool import network
 from vllm_kvpool.pool.directory import ServerFiles, resolve_address
 from vllm_kvpool.pool.engines import Engines
 from vllm_kvpool.pool.fence import Fence
+from vllm_kvpool.pool.janitor import Janitor
 from vllm_kvpool.pool.master import Master
 from vllm_kvpool.pool.memory import available_bytes, choose_pool_bytes
 from vllm_kvpool.pool.mooncake_client import expect_hosts_to_restart, import_mooncake
+from vllm_kvpool.pool.ssd import Ssd
 from vllm_kvpool.pool.store import FencedStore, Store
 
 _TICK_SECONDS = 0.2
 _HANDOVER_SECONDS = 3
-_STOP_SECONDS = 10
+_STOP_SECONDS = 12
 _MAX_LOG_BYTES = 8 << 20
 
 
@@ -40,16 +42,22 @@ def serve(settings: ServerSettings, on_ready: Callable[[], object]) -> NoReturn:
     """Run until a signal or the idle time-out, and end the process."""
     os.umask(0o077)
     files = ServerFiles(settings.listen or settings.master_server_address)
+    ssd = None
+    if settings.ssd is not None:
+        if settings.pool_size == 0:
+            raise SetupError("ssd needs a pool_size above 0: chunks reach it through memory")
+        ssd = Ssd(settings.ssd.absolute(), settings.ssd_size, settings.in_cluster())
     os.chdir("/")
     with ExitStack() as stack:
-        try:
-            # The wait lets a server that is on its way out finish.
-            stack.enter_context(FileLock(files.running_lock, timeout=_HANDOVER_SECONDS))
-        except Timeout:
-            raise PoolError(f"a pool server is already running at {files.socket}") from None
+        stack.callback(_take_over(files).release)
         _send_native_output_to(files.log)
         fence = None if settings.in_cluster() or network.enter_private_network() else Fence()
-        store, master = _join_mooncake(settings, fence is not None, stack)
+        store, master = _join_mooncake(settings, fence is not None, ssd, stack)
+        if ssd is not None and ssd.folders:
+            janitor = Janitor(ssd, store)
+            stack.callback(janitor.close)
+            store.on_removal = janitor.discard
+            logger.info("Keeping up to %s in %s.", Size(ssd.size).human_readable(), ssd.root)
         engines = Engines(store, on_demand=settings.idle_timeout is not None)
         stack.callback(engines.close)
         listener = stack.enter_context(socket.socket(socket.AF_UNIX))
@@ -86,6 +94,18 @@ def serve(settings: ServerSettings, on_ready: Callable[[], object]) -> NoReturn:
     os._exit(0)
 
 
+def _take_over(files: ServerFiles) -> FileLock:
+    """Wait for a server that is on its way out, which first of all removes its socket."""
+    lock = FileLock(files.running_lock)
+    for _ in range(_STOP_SECONDS // _HANDOVER_SECONDS + 1):
+        with suppress(Timeout):
+            lock.acquire(_HANDOVER_SECONDS)
+            return lock
+        if files.socket.exists():
+            break
+    raise PoolError(f"a pool server is already running at {files.socket}")
+
+
 def _send_native_output_to(log: Path) -> None:
     """Mooncake logs a line for each missing key, refused put and host that has left."""
     sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)
@@ -103,7 +123,7 @@ def _trim(log: Path) -> None:
 
 
 def _join_mooncake(
-    settings: ServerSettings, is_fenced: bool, stack: ExitStack
+    settings: ServerSettings, is_fenced: bool, ssd: Ssd | None, stack: ExitStack
 ) -> tuple[Store, Master | None]:
     size = choose_pool_bytes(settings.pool_size, available_bytes())
     if settings.in_cluster() and settings.protocol == "tcp":
@@ -117,7 +137,7 @@ def _join_mooncake(
     else:
         address = resolve_address(settings.master_server_address)
     store_type = FencedStore if is_fenced else Store
-    store = store_type(settings, network.own_address_toward(address), address, size)
+    store = store_type(settings, network.own_address_toward(address), address, size, ssd)
     if master is None:
         stack.callback(store.close)
     if settings.in_cluster() and ipaddress.ip_address(address[0]).is_loopback:

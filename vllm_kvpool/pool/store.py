@@ -1,17 +1,21 @@
 """The pool's operations, spread over several Mooncake clients."""
 
+import functools
 import itertools
 import os
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from vllm_kvpool.config import PoolSettings
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool import wire
+from vllm_kvpool.pool.buckets import buckets_in
 from vllm_kvpool.pool.memory import Mapping
-from vllm_kvpool.pool.mooncake_client import OK, POOL_FULL, MooncakeClient
+from vllm_kvpool.pool.mooncake_client import OK, POOL_FULL, UNREADABLE, MooncakeClient
 from vllm_kvpool.pool.recency import Recency
 from vllm_kvpool.pool.segment import Segment
+from vllm_kvpool.pool.ssd import Ssd
 from vllm_kvpool.pool.transfer import Transfer
 
 _MAX_CLIENTS = 4
@@ -19,22 +23,52 @@ _MIN_PART_BYTES = 512 << 20
 # A put into a full pool is refused at once, and the master looks for victims every 10 ms.
 _EVICTION_SECONDS = 0.015
 _MAX_FRUITLESS_PUTS = 2
+_KEYS_PER_CALL = 2000
 
 Beat = Callable[[], object]
+
+
+class Removal(NamedTuple):
+    at: float
+    """On the wall clock. What was stored later is not meant."""
+    keys: frozenset[str] = frozenset()
+    prefixes: tuple[str, ...] = ()
+
+    def covers(self, key: str) -> bool:
+        return key in self.keys or key.startswith(self.prefixes)
 
 
 class Store:
     """Shared by all connections. Readers are apart from writers so that no load waits on a save."""
 
-    def __init__(self, settings: PoolSettings, host: str, master: tuple[str, int], size: int):
+    def __init__(
+        self, settings: PoolSettings, host: str, master: tuple[str, int], size: int, ssd: Ssd | None
+    ) -> None:
         count = min(_MAX_CLIENTS, max(1, len(os.sched_getaffinity(0)) // 4))
         parts = min(count, max(1, size // _MIN_PART_BYTES)) if size else count
-        self._readers = [MooncakeClient(settings, host, master) for _ in range(count)]
-        self._writers = [MooncakeClient(settings, host, master) for _ in range(parts)]
+        join = functools.partial(MooncakeClient, settings, host, master)
+        self._readers = [join() for _ in range(count)]
+        self._writers = self._join_with_disk(join, ssd, parts) if ssd else []
+        self._writers += [join() for _ in range(parts - len(self._writers))]
         self._clients = self._readers + self._writers
         self.segment = Segment(size, self._writers) if size else None
         self._turns = itertools.count()
         self.recency = Recency(self.exists)
+        self.on_removal: Callable[[Removal], object] = lambda _: None
+
+    def _join_with_disk(
+        self, join: Callable[..., MooncakeClient], ssd: Ssd, parts: int
+    ) -> list[MooncakeClient]:
+        offloads = ssd.open(parts)
+        # A master that outlived our last run would keep these keys for that run, then drop them.
+        keys = (bucket.key for bucket in buckets_in(ssd.folders))
+        while batch := list(itertools.islice(keys, _KEYS_PER_CALL)):
+            self._readers[0].remove(batch)
+        try:
+            return [join(offload) for offload in offloads]
+        except PoolError:
+            ssd.give_up("Mooncake refused it (the master needs --enable_offload=true)")
+            return []
 
     def attach(self, staging: Mapping) -> None:
         for client in self._clients:
@@ -47,8 +81,13 @@ class Store:
     def exists(self, keys: list[str]) -> list[bool]:
         return self._readers[0].exists(keys)
 
+    def size_of(self, key: str) -> int:
+        return self._readers[0].size_of(key)
+
     def remove(self, keys: list[str]) -> None:
+        """For chunks that are bad: no copy of them is to come back from a disk."""
         self._readers[0].remove(keys)
+        self.on_removal(Removal(time.time(), frozenset(keys)))
 
     def locate(self, keys: list[str], size: int) -> list[int]:
         offsets, wrong_size = {}, []
@@ -57,7 +96,8 @@ class Store:
                 wrong_size.append(key)
                 continue
             local = map(self.segment.offset_of, replicas) if self.segment else ()
-            offsets[key] = next((at for at in local if at is not None), wire.ELSEWHERE)
+            otherwise = wire.ELSEWHERE if replicas else wire.ON_DISK
+            offsets[key] = next((at for at in local if at is not None), otherwise)
         if wrong_size:
             self.remove(wrong_size)  # Or it would block the next save for ever.
         return [offsets.get(key, wire.MISSING) for key in keys]
@@ -67,6 +107,8 @@ class Store:
     ) -> list[bool]:
         transfer = Transfer(_addresses(staging, keys, size, slots), size, is_put=False)
         results = transfer.run(self._in_turn(self._readers), beat)
+        if unreadable := [key for key in keys if results[key] in UNREADABLE]:
+            self.remove(unreadable)
         return [results[key] == size for key in keys]
 
     def put(
@@ -99,18 +141,23 @@ class Store:
 
 
 class FencedStore(Store):
-    """Signed connections carry 0.5 GB/s, and a private pool's chunks are all in its segment."""
+    """Signed connections carry 0.5 GB/s, so what is in memory is copied from the segment."""
 
     def get(
         self, staging: Mapping, beat: Beat, keys: list[str], size: int, slots: list[int]
     ) -> list[bool]:
         addresses = _addresses(staging, keys, size, slots)
-        offsets = self.locate(keys, size)
-        for key, offset in zip(keys, offsets, strict=True):
+        found, on_disk = {}, {}
+        for key, slot, offset in zip(keys, slots, self.locate(keys, size), strict=True):
             if self.segment is not None and offset >= 0:
                 beat()
                 self.segment.read(offset, addresses[key], size)
-        return [offset >= 0 for offset in offsets]
+                found[key] = True
+            elif offset == wire.ON_DISK:
+                on_disk[key] = slot
+        read = super().get(staging, beat, list(on_disk), size, list(on_disk.values()))
+        found.update(zip(on_disk, read, strict=True))
+        return [found.get(key, False) for key in keys]
 
 
 def _addresses(staging: Mapping, keys: list[str], size: int, slots: list[int]) -> dict[str, int]:

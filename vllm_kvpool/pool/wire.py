@@ -13,13 +13,14 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-VERSION = 2
+VERSION = 3
 
 BEAT_SECONDS = 0.1
 
 # Answers of `locate` that are not offsets into the segment.
 ELSEWHERE = -1
 MISSING = -2
+ON_DISK = -3
 
 
 @dataclass(frozen=True)
