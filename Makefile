@@ -38,9 +38,9 @@ lint: .venv/flavour
 
 UNLESS_CPU = [ $$(cat .venv/flavour) = cpu ] ||
 
-# TRACE is a Mooncake-format trace to replay. Without a GPU, the first three cannot run.
+# TRACE is a Mooncake-format trace to replay.
 bench: .venv/flavour
-	$(UNLESS_CPU) .venv/bin/python -m benchmarks
+	.venv/bin/python -m benchmarks
 	$(UNLESS_CPU) .venv/bin/python -m benchmarks.layouts
 	$(UNLESS_CPU) .venv/bin/python -m benchmarks.hand_off
 	.venv/bin/python -m benchmarks.scheduler

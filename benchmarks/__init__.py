@@ -1,1 +1,1 @@
-"""Side-by-side measurements on one CUDA host. Run `python -m benchmarks`."""
+"""Side-by-side measurements on one host. `make bench` runs them all."""

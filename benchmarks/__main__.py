@@ -1,6 +1,7 @@
-"""Measure everything in one run, and print the tables of docs/benchmarks.md."""
+"""Single hits, side by side in one run. Prints the tables of docs/benchmarks.md."""
 
 import argparse
+import json
 import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -9,9 +10,17 @@ from pathlib import Path
 import torch
 import vllm
 
-from benchmarks import transfer
-from benchmarks.first_token import NEW_TOKENS, FirstToken, Row
-from benchmarks.geometry import BLOCK_SIZE
+from benchmarks import geometry, transfer
+from benchmarks.first_token import FirstToken, Row, Trial
+
+_MODELS = {"8b": geometry.CONFIG, "1b": geometry.ONE_BILLION_CONFIG, "wide": geometry.WIDE_CONFIG}
+_PARTS = {
+    "host": FirstToken.run_this_host,
+    "tcp": FirstToken.run_over_tcp,
+    "untuned": FirstToken.run_untuned_peer,
+}
+_NEW_TOKENS = 1024
+_LENGTH_UNIT = 256  # The longest default chunk, so that all contenders hit alike.
 
 
 def _print_table(title: str, rows: dict[str, Row], lengths: list[int]) -> None:
@@ -21,36 +30,56 @@ def _print_table(title: str, rows: dict[str, Row], lengths: list[int]) -> None:
         print(f"| {name} | " + " | ".join(f"{row[length]:.1f}" for length in lengths) + " |")
 
 
-def main() -> None:
+def _parse(has_gpu: bool) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lengths", type=int, nargs="+", default=[1024, 8192, 32768])
+    lengths = [1024, 8192, 32768] if has_gpu else [1024, 4096]
+    parts = ["rates"] * has_gpu + list(_PARTS)
+    parser.add_argument("--lengths", type=int, nargs="+", default=lengths)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--model", choices=_MODELS, default="8b" if has_gpu else "wide")
+    parser.add_argument("--block-size", type=int, default=geometry.BLOCK_SIZE if has_gpu else 32)
     parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--json", type=Path, help="also write the tables to this file")
     arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("the benchmarks need a CUDA device with 80 GB of memory")
-    if any(length <= 0 or length % BLOCK_SIZE for length in arguments.lengths):
-        parser.error(f"lengths must be multiples of {BLOCK_SIZE}, so that all hits are alike")
+    if any(length < 2 * _LENGTH_UNIT or length % _LENGTH_UNIT for length in arguments.lengths):
+        parser.error(f"lengths must be multiples of {_LENGTH_UNIT}, from {2 * _LENGTH_UNIT} on")
+    return arguments
+
+
+def main() -> None:
+    has_gpu = torch.cuda.is_available()
+    arguments, figures = _parse(has_gpu), {}
     folder = Path(tempfile.mkdtemp(prefix="kvpool-benchmark-"))
     print(f"Logs are in {folder}", flush=True)
+    if "rates" in arguments.parts:
+        # In a child, whose device memory is free again when the engines start.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+            figures = child.submit(transfer.measure, folder).result()
+        print(figures, flush=True)
+    new_tokens = [0, _NEW_TOKENS] if has_gpu else [0]
+    model, lengths = _MODELS[arguments.model], arguments.lengths
+    trial = Trial(has_gpu, model, arguments.block_size, lengths, new_tokens, arguments.repeats)
+    first_token = FirstToken(folder, trial)
+    for name, run in _PARTS.items():
+        if name in arguments.parts:
+            run(first_token)
 
-    # In a child, whose device memory is free again when the engines start.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        figures = child.submit(transfer.measure, folder).result()
-    print(figures, flush=True)
-    first_token = FirstToken(folder, arguments.lengths, arguments.repeats)
-    first_token.run_host_memory()
-    first_token.run_baselines()
-
-    print(f"\n{torch.cuda.get_device_name()}, vLLM {vllm.__version__}, torch {torch.__version__}")
-    _print_table("First token, ms", first_token.milliseconds[0], arguments.lengths)
-    title = f"Cached prefix plus {NEW_TOKENS:,} new tokens"
-    _print_table(f"{title}, ms", first_token.milliseconds[NEW_TOKENS], arguments.lengths)
-    _print_table(f"{title}, ms above a GPU hit", first_token.penalties(), arguments.lengths)
-    _print_table("Load in the engine, GB/s", first_token.load_rates, arguments.lengths)
+    tables = {"Load in the engine, GB/s": first_token.load_rates}
+    for count in new_tokens:
+        title = f"First token with {count:,} new tokens, ms"
+        tables[title] = first_token.milliseconds[count]
+        tables[f"{title} above a hit in the engine's own cache"] = first_token.penalties(count)
     figures["Tokens whose save was dropped"] = first_token.dropped_save_tokens
+    device = torch.cuda.get_device_name() if has_gpu else "CPU"
+    print(f"\n{device}, vLLM {vllm.__version__}, torch {torch.__version__}")
+    for title, rows in tables.items():
+        if rows:
+            _print_table(title, rows, lengths)
     print("\n| Measure | Value |\n|---|---|")
     for name, value in figures.items():
         print(f"| {name} | {value:.1f} |")
+    if arguments.json:
+        arguments.json.write_text(json.dumps({"device": device} | tables | figures, indent=1))
 
 
 if __name__ == "__main__":

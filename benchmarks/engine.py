@@ -12,6 +12,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 _START_SECONDS = 900
+CPU_ENVIRONMENT = {
+    "TORCH_COMPILE_DISABLE": "1",
+    # Or all engines would bind their threads to the same cores.
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+}
 
 
 class Answer(NamedTuple):
@@ -37,8 +43,8 @@ class _Commands:
         """The prompt is `length` tokens that follow from `seed`, then some that vary by `run`."""
         from vllm import SamplingParams
 
-        tokens = random.Random(f"{length}/{seed}").choices(range(100, 100_000), k=length)
-        tokens += random.Random(f"new/{run}").choices(range(100, 100_000), k=new_tokens)
+        tokens = random.Random(f"{length}/{seed}").choices(range(100, 1000), k=length)
+        tokens += random.Random(f"new/{run}").choices(range(100, 1000), k=new_tokens)
         sampling = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
         began = time.perf_counter()
         (output,) = self._llm.generate({"prompt_token_ids": tokens}, sampling, use_tqdm=False)

@@ -14,7 +14,7 @@ CONFIG = {
     "num_hidden_layers": 32,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
+    "max_position_embeddings": 262144,
     "rope_theta": 500000.0,
     "rms_norm_eps": 1e-5,
     "dtype": "bfloat16",
@@ -32,10 +32,16 @@ SMALL_CONFIG = CONFIG | {
     "num_key_value_heads": 2,
     "dtype": "float32",
 }
+# As much KV for as little computing as can be, so that a load shows in the CPU's first token.
+WIDE_CONFIG = SMALL_CONFIG | {"hidden_size": 64, "intermediate_size": 64, "head_dim": 128}
+WIDE_CONFIG |= {"num_hidden_layers": 8, "num_attention_heads": 4, "num_key_value_heads": 4}
+# Llama-3.2-1B
+ONE_BILLION_CONFIG = CONFIG | {"hidden_size": 2048, "intermediate_size": 8192}
+ONE_BILLION_CONFIG |= {"num_hidden_layers": 16}
 
 
 def token_bytes(config: Mapping[str, Any]) -> int:
-    head_size = config["hidden_size"] // config["num_attention_heads"]
+    head_size = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
     values = config["num_hidden_layers"] * config["num_key_value_heads"] * head_size * 2
     return int(values * {"bfloat16": 2, "float32": 4}[config["dtype"]])
 

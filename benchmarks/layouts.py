@@ -61,7 +61,9 @@ def _measure(engine: Engine, tokens: int) -> tuple[float, float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=32768)
-    tokens = parser.parse_args().tokens
+    parser.add_argument("--only", default="", help="the caches whose name has this text")
+    options = parser.parse_args()
+    tokens, models = options.tokens, {k: v for k, v in _MODELS.items() if options.only in k}
     if not torch.cuda.is_available():
         parser.error("the benchmarks need a CUDA device")
     folder = Path(tempfile.mkdtemp(prefix="kvpool-benchmark-"))
@@ -73,7 +75,7 @@ def main() -> None:
             connector("KVPoolConnector"),
             {},
         )
-        for index, (config, arguments) in enumerate(_MODELS.values())
+        for index, (config, arguments) in enumerate(models.values())
     }
     with our_pool(folder / "pool"), side_by_side(folder, setups) as engines:
         for engine in engines:
@@ -81,7 +83,7 @@ def main() -> None:
         ceiling = pinned_copy_rate()
         print(f"\n{torch.cuda.get_device_name()}; one pinned copy moves {ceiling:.1f} GB/s\n")
         print("| Cache | MiB | GB/s | Of a pinned copy | First token, ms |\n|---|---|---|---|---|")
-        for name, engine in zip(_MODELS, engines, strict=True):
+        for name, engine in zip(models, engines, strict=True):
             size, rate, milliseconds = _measure(engine, tokens)
             print(
                 f"| {name} | {size:.0f} | {rate:.1f} | {rate / ceiling:.0%} | {milliseconds:.1f} |"

@@ -7,8 +7,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from vllm_kvpool.config import PoolSettings
 from vllm_kvpool.pool.directory import ServerFiles
@@ -21,11 +22,14 @@ PEER_TUNING = {
     "MC_TCP_SLICE_SIZE": "4194304",
     "MC_NUM_TCP_IO_THREADS": "4",
 }
+# Mooncake reads from several owners in parallel, and from one at about a quarter of that rate.
+_OWNERS = min(4, max(1, len(os.sched_getaffinity(0)) // 4))
 _OWNER = """
 import sys, time
 from mooncake.store import MooncakeDistributedStore
 store = MooncakeDistributedStore()
 assert store.setup("127.0.0.1", "P2PHANDSHAKE", int(sys.argv[2]), 0, "tcp", "", sys.argv[1]) == 0
+print("mounted", flush=True)
 time.sleep(86400)
 """
 
@@ -47,22 +51,24 @@ def running(
 
 
 @contextmanager
-def our_pool(folder: Path, size: int | None = None) -> Iterator[None]:
+def our_pool(folder: Path, size: int | None = None, **options: Any) -> Iterator[None]:
     """A pool, of the default size unless one is given, started as an engine would start it."""
     os.environ["KVPOOL_DIR"] = str(folder)
-    session = join_or_start(PoolSettings(pool_size=size))
+    os.environ.pop("MOONCAKE_CONFIG_PATH", None)  # Or our engines would join that cluster.
+    settings = PoolSettings(pool_size=size, **options)
+    session = join_or_start(settings)
     try:
         yield
     finally:
         session.close()
         os.kill(session.greeting.pid, 15)
-        while ServerFiles(None).socket.exists():
+        while ServerFiles(settings.master_server_address).socket.exists():
             time.sleep(0.05)
 
 
 @contextmanager
 def peer_pool(folder: Path, size: int, environment: dict[str, str]) -> Iterator[dict[str, str]]:
-    """A master and a segment for MooncakeStoreConnector. Yields the engine's environment."""
+    """A master and memory for MooncakeStoreConnector. Yields the engine's environment."""
     folder.mkdir()
     port, admin_port = free_ports(2)
     address = f"127.0.0.1:{port}"
@@ -76,9 +82,22 @@ def peer_pool(folder: Path, size: int, environment: dict[str, str]) -> Iterator[
         "global_segment_size": 0,
     }
     (folder / "mooncake.json").write_text(json.dumps(settings))
-    owner = [sys.executable, "-c", _OWNER, address, str(size)]
-    with (
-        running(master, folder / "master.log", {}),
-        running(owner, folder / "owner.log", environment),
-    ):
+    owner = [sys.executable, "-c", _OWNER, address, str(size // _OWNERS)]
+    with ExitStack() as stack:
+        stack.enter_context(running(master, folder / "master.log", {}))
+        for log in (folder / f"owner-{index}.log" for index in range(_OWNERS)):
+            process = stack.enter_context(running(owner, log, environment))
+            while "mounted\n" not in log.read_text(errors="replace"):
+                assert process.poll() is None, log.read_text(errors="replace")
+                time.sleep(0.05)
         yield environment | {"MOONCAKE_CONFIG_PATH": str(folder / "mooncake.json")}
+
+
+def master_of(peer_environment: dict[str, str]) -> str:
+    settings = json.loads(Path(peer_environment["MOONCAKE_CONFIG_PATH"]).read_text())
+    return str(settings["master_server_address"])
+
+
+def peer_tuning(has_gpu: bool) -> dict[str, str]:
+    """The CPU's attention has one layout."""
+    return {k: v for k, v in PEER_TUNING.items() if has_gpu or k != "VLLM_KV_CACHE_LAYOUT"}

@@ -31,6 +31,15 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
 
 
+def _read_settings(config: VllmConfig) -> tuple[ConnectorSettings, list[str]]:
+    assert config.kv_transfer_config is not None
+    return ConnectorSettings.read(
+        config.kv_transfer_config.kv_connector_extra_config,
+        local_ranks=config.parallel_config.local_world_size,
+        tensor_size=config.parallel_config.tensor_parallel_size,
+    )
+
+
 class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
     """Saves the KV of prompts to a Mooncake pool, and loads it in place of computing it."""
 
@@ -39,7 +48,7 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         transfer = self._kv_transfer_config
-        settings, notes = ConnectorSettings.read(transfer.kv_connector_extra_config)
+        settings, notes = _read_settings(vllm_config)
         groups = cache_groups(vllm_config, kv_cache_config)
         refuse_unsupported(vllm_config, groups, settings)
         settings = adapt(vllm_config, groups, settings, says_so=role is KVConnectorRole.SCHEDULER)
@@ -68,10 +77,7 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
         """Heads can be stored apart only if each is one run of bytes."""
-        assert vllm_config.kv_transfer_config is not None
-        settings, _ = ConnectorSettings.read(
-            vllm_config.kv_transfer_config.kv_connector_extra_config
-        )
+        settings, _ = _read_settings(vllm_config)
         return "LBHNC" if settings.store_tp_size else None
 
     @property

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import geometry
-from benchmarks.engine import connector
-from benchmarks.pools import PEER_TUNING, our_pool, peer_pool
+from benchmarks.engine import CPU_ENVIRONMENT, connector
+from benchmarks.pools import our_pool, peer_pool, peer_tuning
 from benchmarks.servers import HTTP, Server, serving, vllm_serve
 from benchmarks.serving.scale import ENGINES, LONGEST_PROMPT, Scale
 from vllm_kvpool.pool.network import free_ports
@@ -19,12 +19,6 @@ TITLES = {
     "mooncake": "MooncakeStoreConnector, tuned",
 }
 _CPU_ARGUMENTS = ["--enforce-eager", "--block-size=32", "--distributed-executor-backend=uni"]
-_CPU_ENVIRONMENT = {
-    "TORCH_COMPILE_DISABLE": "1",
-    # Or both engines would bind their threads to the same cores.
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": "1",
-}
 
 
 def _arguments(scale: Scale) -> list[str]:
@@ -60,17 +54,14 @@ def deployed(
         ports = free_ports(len(names) * ENGINES)
         for name in names:
             arguments = _arguments(scale)
-            environment = {} if scale.has_gpu else dict(_CPU_ENVIRONMENT)
+            environment = {} if scale.has_gpu else dict(CPU_ENVIRONMENT)
             if name == "kvpool":
                 stack.enter_context(our_pool(logs / "pool", scale.host_bytes))
                 arguments.append("--worker-cls=benchmarks.probe.ProbedWorker")
                 environment["VLLM_SERVER_DEV_MODE"] = "1"  # For /collective_rpc.
             elif name == "mooncake":
-                tuning = dict(PEER_TUNING)
-                if not scale.has_gpu:
-                    del tuning["VLLM_KV_CACHE_LAYOUT"]  # The CPU's attention has one layout.
                 environment |= stack.enter_context(
-                    peer_pool(logs / "peer", scale.host_bytes, tuning)
+                    peer_pool(logs / "peer", scale.host_bytes, peer_tuning(scale.has_gpu))
                 )
             for engine in range(ENGINES):
                 command = vllm_serve(model, _transfer(name, engine, scale), *arguments)

@@ -109,6 +109,7 @@ def main() -> None:
         "NO_PROXY": "127.0.0.1",
     }.items():
         os.environ.setdefault(name, value)
+    os.environ.pop("MOONCAKE_CONFIG_PATH", None)  # The demo has a pool of its own.
 
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvpool-demo-")))
