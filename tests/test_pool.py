@@ -15,6 +15,7 @@ import pytest
 
 from tests.support import pools
 from tests.support.hosts import HERE, SecondHost, call_on_a_new_host
+from tests.support.pools import run_kvpool
 from vllm_kvpool.config import PoolSettings
 from vllm_kvpool.errors import PoolError, SetupError
 from vllm_kvpool.pool import launch, network, wire
@@ -32,11 +33,6 @@ def put(session, *keys, size=SIZE):
     ctypes.memmove(session.staging_address, data, len(data))
     assert all(session.put(keys, size))
     return data
-
-
-def run_kvpool(*arguments, **environment):
-    command = [*pools.KVPOOL, *arguments]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
 
 
 def test_objects_outlive_their_writer_and_read_the_same_both_ways():
@@ -254,8 +250,12 @@ def test_the_command_names_what_is_wrong():
             assert result.returncode == status and message in result.stderr, result.stderr
 
 
-def test_the_command_imports_neither_vllm_nor_torch():
-    script = "import sys, vllm_kvpool.cli; sys.exit(bool({'vllm', 'torch'} & set(sys.modules)))"
+@pytest.mark.parametrize(
+    ("module", "heavy"),
+    [("cli", "vllm torch numpy mooncake aiohttp"), ("pool.server", "vllm torch")],
+)
+def test_the_command_imports_nothing_heavy(module, heavy):
+    script = f"import sys, vllm_kvpool.{module}; exit(any(map(sys.modules.get, {heavy.split()})))"
     assert subprocess.call([sys.executable, "-c", script]) == 0
 
 

@@ -1,7 +1,5 @@
 """`kvpool serve --ssd`: chunks outlast eviction and restarts."""
 
-import ctypes
-import random
 import signal
 import stat
 import subprocess
@@ -12,12 +10,11 @@ import psutil
 import pytest
 
 from tests.support import pools
+from tests.support.chunks import await_disk, buckets, intact, save
 from tests.support.rig import CHUNK
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool import wire
-from vllm_kvpool.pool.buckets import buckets_in
 
-SIZE = 1 << 20
 PROMPT = list(range(4 * CHUNK + 1))
 SIXTEEN_CORES = """
     import os
@@ -45,36 +42,6 @@ def restart(pool_dir, disk, *arguments, how=signal.SIGKILL, **options):
     serve(disk, *arguments, **options)
 
 
-def buckets(disk):
-    return {bucket.key: bucket for bucket in buckets_in(list(disk.glob("*/*/*-of-*")))}
-
-
-def await_disk(disk, keys):
-    pools.wait_until(lambda: buckets(disk).keys() >= set(keys), pause=0.1)
-
-
-def contents(key):
-    return random.Random(key).randbytes(SIZE)
-
-
-def save(name, count, master=None):
-    """Chunks cannot be evicted before they are on disk, so a put may have to be tried again."""
-    keys = [f"kvpool/{name}/{index}" for index in range(count)]
-    with pools.connect(master, SIZE) as session:
-        for key in keys:
-            ctypes.memmove(session.staging_address, contents(key), SIZE)
-            pools.wait_until(lambda key=key: all(session.put([key], SIZE)), pause=0.05)
-    return keys
-
-
-def intact(keys, master=None):
-    with pools.connect(master, len(keys) * SIZE) as session:
-        found = session.get(keys, SIZE)
-        data = ctypes.string_at(session.staging_address, len(keys) * SIZE)
-    pieces = [data[at : at + SIZE] for at in range(0, len(data), SIZE)]
-    return [ok and x == contents(key) for key, ok, x in zip(keys, found, pieces, strict=True)]
-
-
 def computed_afresh(rig):
     rig.forget_local_cache()
     return rig.run(PROMPT).computed
@@ -87,7 +54,7 @@ def test_a_prompt_pushed_out_of_memory_still_hits(make_rig, disk, patch):
     rig.run(PROMPT)
     with pools.connect() as session:
         for filler in range(20):
-            save(filler, 32)
+            save(f"filler {filler}/", 32)
             if set(session.locate(rig.keys(PROMPT), rig.object_bytes)) == {wire.ON_DISK}:
                 break
         else:

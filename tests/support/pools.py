@@ -25,6 +25,11 @@ NO_NAMESPACES = """
 """
 
 
+def run_kvpool(*arguments, stdin=subprocess.DEVNULL, **environment):
+    options = {"env": os.environ | environment, "capture_output": True, "text": True}
+    return subprocess.run([*KVPOOL, *arguments], stdin=stdin, timeout=120, **options)
+
+
 def serve_call(*arguments, directory=None, pool_size=POOL_SIZE, patch="", prefix=()):
     """`patch` is code that injects a fault into the server."""
     script = f"{textwrap.dedent(patch)}\nfrom vllm_kvpool.cli import main; main()"

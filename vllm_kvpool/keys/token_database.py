@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from vllm_kvpool.errors import SetupError
 
+KEY_ROOT = "kvpool/"
 # Each key costs a few microseconds to look up and locate, against 90 to copy 4 MiB over PCIe 5.
 _TARGET_CHUNK_BYTES = 4 << 20
 _MAX_DEFAULT_CHUNK_TOKENS = 256
@@ -23,6 +24,12 @@ class Tail(NamedTuple):
 
     end: int
     hash: bytes
+
+
+def key_prefix(cache_prefix: str) -> str:
+    """Digested, so that no `cache_prefix` can imitate another field or lengthen the keys."""
+    digest = hashlib.sha256(cache_prefix.encode(errors="surrogatepass")).hexdigest()
+    return f"{KEY_ROOT}{digest[:24]}/"
 
 
 def object_key(chunk_key: str, shard: str) -> str:
@@ -59,9 +66,7 @@ class ChunkedTokenDatabase:
 
     @property
     def namespace(self) -> str:
-        # Digested, so that no prefix can imitate another field or lengthen the keys.
-        prefix = hashlib.sha256(self.cache_prefix.encode(errors="surrogatepass")).hexdigest()
-        return f"kvpool/{prefix[:24]}/{self.identity}/{self.chunk_size}/"
+        return f"{key_prefix(self.cache_prefix)}{self.identity}/{self.chunk_size}/"
 
     def process_tokens(
         self, start: int, end: int, block_hashes: Sequence[bytes], tail: Tail | None = None

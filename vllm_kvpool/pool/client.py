@@ -85,6 +85,21 @@ class Session:
             self.close()
             raise
 
+    def introduce(self, description: dict[str, Any]) -> None:
+        """Tell `kvpool status` and `clear` whose lookups this connection carries from now on.
+
+        It has `models` (names), `cache_prefix`, `namespace` (how the engine's keys start) and
+        `facts` (text by field name, equal in engines that share).
+        """
+        self._call("introduce", description | {"host": socket.gethostname(), "pid": os.getpid()})
+
+    def status(self) -> dict[str, Any]:
+        return dict(self._call("status"))
+
+    def clear(self, prefixes: Sequence[str]) -> int:
+        """Remove the keys that start with any of these, from all of the pool, and count them."""
+        return int(self._call("clear", prefixes))
+
     def exists(self, keys: Sequence[str]) -> list[bool]:
         return list(self._call("exists", keys))
 

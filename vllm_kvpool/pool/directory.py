@@ -45,11 +45,11 @@ def resolve_address(address: str) -> tuple[str, int]:
 class ServerFiles:
     """One server's files. Each cluster has its own, so private KV never leaks into one."""
 
-    def __init__(self, master_address: str | None) -> None:
+    def __init__(self, master_address: str | None, directory: Path | None = None) -> None:
         name = "local"
         if master_address is not None:
             name = "cluster-{}-{}".format(*resolve_address(master_address))
-        directory = private_directory()
+        self.directory = directory = directory or private_directory()
         self.socket = directory / f"{name}.sock"
         self.log = directory / f"{name}.log"
         self.running_lock = directory / f"{name}.lock"

@@ -7,21 +7,58 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.log import logger
 from vllm_kvpool.pool import wire
+from vllm_kvpool.pool.admin import Admin
 from vllm_kvpool.pool.memory import Mapping
+from vllm_kvpool.pool.report import Engine
 from vllm_kvpool.pool.store import Store
 
 _CLOSE_SECONDS = 1.5
 
 
+class _Caller:
+    """Who is at the other end of a connection, if it has said so."""
+
+    def __init__(self, store: Store, admin: Admin) -> None:
+        self._store = store
+        self._roster = admin.roster
+        self._engine: Engine | None = None
+
+    def introduce(self, description: object) -> None:
+        self.leave()
+        self._engine = self._roster.enter(description)
+
+    def exists(self, keys: list[str]) -> list[bool]:
+        found = self._store.exists(keys)
+        if (engine := self._engine) and keys and keys[0].startswith(engine.namespace):
+            engine.keys_asked += len(keys)
+            engine.keys_found += sum(found)
+        return found
+
+    def leave(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine is not None:
+            self._roster.leave(engine)
+
+
+def _patiently(conversation: wire.Wire, work: Callable[..., object], *arguments: object) -> object:
+    with ThreadPoolExecutor(1) as thread:
+        future = thread.submit(work, *arguments)
+        while not wait([future], wire.BEAT_SECONDS).done:
+            conversation.beat()
+    return future.result()
+
+
 class Engines:
     """The open connections, each served by a thread. A killed engine's close with it."""
 
-    def __init__(self, store: Store, on_demand: bool) -> None:
+    def __init__(self, store: Store, admin: Admin, on_demand: bool) -> None:
+        self._admin = admin
         self._store = store
         parts = store.segment.parts if store.segment else 0
         self._greeting = wire.Greeting(wire.VERSION, os.getpid(), on_demand, parts)
@@ -40,9 +77,14 @@ class Engines:
         conversation = wire.Wire(connection)
         staging = None
         settled = True
+        caller = _Caller(self._store, self._admin)
+        operation = None
         try:
             operations: dict[str, Callable[..., object]] = {
-                "exists": self._store.exists,
+                "introduce": caller.introduce,
+                "status": functools.partial(_patiently, conversation, self._admin.status),
+                "clear": functools.partial(_patiently, conversation, self._admin.clear),
+                "exists": caller.exists,
                 "locate": self._store.locate,
                 "remove": self._store.remove,
                 "refresh": self._store.recency.refresh,
@@ -68,11 +110,13 @@ class Engines:
             pass  # The engine has gone.
         finally:
             conversation.close()
+            caller.leave()
             if staging is not None:
                 self._store.detach(staging)
                 # After a failed transfer Mooncake may still write, at any later time.
                 staging.close() if settled else staging.set_aside()
-            self._last_seen = time.monotonic()
+            if operation != "status":  # Watching a pool is no reason to keep it.
+                self._last_seen = time.monotonic()
             del self._threads[connection]
 
     def close(self) -> None:

@@ -4,9 +4,9 @@ Left alone, a corrupt or cleared chunk would come back at every restart.
 """
 
 import functools
+import itertools
 import time
 from collections import deque
-from concurrent.futures import Future
 from contextlib import suppress
 
 from vllm_kvpool.background import Lane
@@ -18,7 +18,7 @@ from vllm_kvpool.pool.ssd import Ssd
 from vllm_kvpool.pool.store import Removal, Store
 
 _CHECK_SECONDS = 2
-_MAX_VACANT = 1024
+_MAX_VACANT = 8192
 
 
 class Janitor:
@@ -26,13 +26,17 @@ class Janitor:
         self._ssd = ssd
         self._store = store
         self._removals: deque[Removal] = deque()
-        self._vacant: deque[Bucket] = deque(maxlen=_MAX_VACANT)
+        self._vacant: dict[str, Bucket] = {}
+        self._saved_again: list[Bucket] = []
         self._checked_at = 0.0
-        self._lane = Lane("kvpool-ssd", self._upkeep, cleanup=self._refill)
+        self._lane = Lane("kvpool-ssd", self._upkeep, cleanup=lambda: None)
 
-    def discard(self, removal: Removal) -> Future[None]:
+    def discard(self, removal: Removal) -> None:
         self._removals.append(removal)
-        return self._lane.submit(self._sweep)
+        self._lane.submit(self._sweep)
+
+    def drain(self) -> None:
+        self._lane.drain()
 
     def _sweep(self) -> None:
         """One pass over the files serves all removals that wait."""
@@ -42,8 +46,8 @@ class Janitor:
                 with suppress(OSError):
                     if removal.covers(bucket.key) and bucket.meta_path.stat().st_mtime < removal.at:
                         bucket.delete()
-                        if bucket.key in removal.keys:
-                            self._vacant.append(bucket)
+                        self._vacant[bucket.key] = bucket
+        self._vacant = dict(list(self._vacant.items())[-_MAX_VACANT:])
 
     def _upkeep(self) -> None:
         if time.monotonic() > self._checked_at + _CHECK_SECONDS:
@@ -52,12 +56,20 @@ class Janitor:
             self._refill()
 
     def _refill(self) -> None:
-        """Write the chunks that were saved afresh. Mooncake believes that it has them already."""
+        """Write the chunks that were saved afresh, and that Mooncake believes it still has.
+
+        Each waits a round, in which Mooncake may write it after all.
+        """
         with suppress(PoolError, OSError):
-            for bucket in list(self._vacant):
-                if (data := self._scratch.read(bucket.key)) is not None:
-                    self._vacant.remove(bucket)
+            while self._saved_again:
+                bucket = self._saved_again.pop()
+                if not self._store.is_on_disk(bucket.key) and (
+                    data := self._scratch.read(bucket.key)
+                ):
                     bucket.write(data)
+            keys = list(self._vacant)
+            found = self._store.exists(keys) if keys else []
+            self._saved_again = [self._vacant.pop(key) for key in itertools.compress(keys, found)]
 
     @functools.cached_property
     def _scratch(self) -> Scratch:
@@ -65,4 +77,6 @@ class Janitor:
 
     def close(self) -> None:
         self._ssd.settle()
+        for _ in ("find", "write"):
+            self._lane.submit(self._refill)
         self._lane.close()

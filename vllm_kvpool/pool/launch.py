@@ -31,7 +31,7 @@ def join_or_start(settings: PoolSettings) -> Session:
         with FileLock(files.starting_lock, timeout=_START_SECONDS):
             with suppress(ServerGoneError):
                 return Session(files)
-            _start_server(settings, files)
+            start_server(settings, files, IDLE_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise PoolError(f"cannot start a pool server: {error}") from error
     session = Session(files)
@@ -53,16 +53,21 @@ def meet_pool(settings: PoolSettings) -> None:
         logger.warning("KV pool: pool_size is ignored, since the server was already running.")
 
 
-def _start_server(settings: PoolSettings, files: ServerFiles) -> None:
+def start_server(settings: PoolSettings, files: ServerFiles, idle_seconds: float) -> None:
     options = settings.model_dump(include=set(PoolSettings.model_fields), exclude_defaults=True)
     command = [sys.executable, "-P", "-m", "vllm_kvpool", "serve", "--detach"]
-    command += [f"--idle-timeout={IDLE_SECONDS}"]
+    command += [f"--idle-timeout={idle_seconds}"]
     command += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     # Detached, because vLLM kills its whole process tree on the way out.
     with files.log.open("a") as log:
         log.truncate(0)
         status = subprocess.call(
-            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=_START_SECONDS
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=os.environ | {"KVPOOL_DIR": str(files.directory)},
+            timeout=_START_SECONDS,
         )
     if status != 0:
         output = files.log.read_text(errors="replace")

@@ -7,11 +7,16 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from contextlib import suppress
+from http.client import HTTPException
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from vllm_kvpool.errors import PoolError, SetupError
 from vllm_kvpool.log import logger
 from vllm_kvpool.pool.network import LOOPBACK, free_ports, own_address_toward
+from vllm_kvpool.pool.report import Usage
 
 _PR_SET_PDEATHSIG = 1
 _START_SECONDS = 20
@@ -23,12 +28,20 @@ _TIMINGS = (
     "--client_ttl=4",
     "--put_start_discard_timeout_sec=4",
 )
+_METRICS = {
+    "objects": "key_count",
+    "memory_bytes": "allocated_bytes",
+    "ssd_bytes": "allocated_file_size_bytes",
+    "evicted_objects": "evicted_key_count",
+    "evicted_bytes": "evicted_size_bytes",
+}
 
 
 class Master:
     def __init__(self, address: tuple[str, int] | None, is_fenced: bool) -> None:
         rpc_port, admin_port = free_ports(2)
         self.address = address or (LOOPBACK, rpc_port)
+        self._metrics_url = f"http://{LOOPBACK}:{admin_port}/metrics"
         host, port = self.address
         if ipaddress.ip_address(host).is_unspecified:
             raise SetupError(f"--listen needs the address that other hosts use, not {host}")
@@ -68,6 +81,20 @@ class Master:
         if (status := self._process.poll()) is not None:
             logger.warning("mooncake_master ended with status %d; starting an empty one.", status)
             self._start()
+
+    def usage(self) -> Usage:
+        without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with without_proxy.open(self._metrics_url, timeout=2) as response:
+                families = text_string_to_metric_families(response.read().decode())
+        except (OSError, HTTPException) as error:
+            raise PoolError(f"Mooncake's master does not answer: {error}") from error
+        values = {
+            sample.name.removeprefix("master_").removesuffix("_total"): sample.value
+            for family in families
+            for sample in family.samples
+        }
+        return Usage(**{field: int(values.get(name, 0)) for field, name in _METRICS.items()})
 
     def close(self) -> None:
         self._process.kill()

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import time
 from pathlib import Path
 from types import ModuleType
@@ -100,6 +101,12 @@ class Replica(NamedTuple):
     size: int
 
 
+def _count_removed(result: int) -> int:
+    if result < OK:
+        raise PoolError(f"Mooncake's master did not confirm the removal ({result})")
+    return result
+
+
 class MooncakeClient:
     """One Mooncake client, which has one copying thread. Calls may come from many threads."""
 
@@ -167,6 +174,10 @@ class MooncakeClient:
             found[key] = [Replica(b.transport_endpoint, b.buffer_address, b.size) for b in buffers]
         return found
 
+    def is_on_disk(self, key: str) -> bool:
+        descriptors = self._store.batch_get_replica_desc([key]).get(key, ())
+        return any(each.is_local_disk_replica() for each in descriptors)
+
     def size_of(self, key: str) -> int:
         """0 for a key that is missing."""
         return max(0, int(self._store.get_size(key)))
@@ -191,6 +202,13 @@ class MooncakeClient:
 
     def remove(self, keys: list[str]) -> None:
         self._store.batch_remove(keys, True)
+
+    def remove_prefix(self, prefix: str) -> int:
+        return _count_removed(self._store.remove_by_regex(f"^{re.escape(prefix)}", True))
+
+    def remove_all(self) -> int:
+        """Quicker than a pattern, and 0.3.13 then also empties each disk's own index."""
+        return _count_removed(self._store.remove_all(True))
 
     def close(self) -> None:
         if self._has_disk:  # Closing would wait 4 s for its threads, with the GIL held.

@@ -2,6 +2,7 @@
 
 import ctypes
 
+from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool.memory import Mapping, create_memory_file
 from vllm_kvpool.pool.store import Store
 
@@ -19,3 +20,11 @@ class Scratch:
         if size and all(self._store.get(self._staging, lambda: None, [key], size, [0])):
             return ctypes.string_at(self._staging.address, size)
         return None
+
+    def replace(self, key: str, data: bytes) -> None:
+        """In a full pool, the key may be left missing."""
+        if len(data) > self._staging.size:
+            raise PoolError(f"{key} is too large")
+        ctypes.memmove(self._staging.address, data, len(data))
+        self._store.forget([key])
+        self._store.put(self._staging, lambda: None, [key], len(data), [0])

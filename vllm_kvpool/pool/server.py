@@ -22,10 +22,10 @@ from vllm_kvpool.config import ServerSettings, Size
 from vllm_kvpool.errors import PoolError, SetupError
 from vllm_kvpool.log import logger
 from vllm_kvpool.pool import network
+from vllm_kvpool.pool.admin import Admin
 from vllm_kvpool.pool.directory import ServerFiles, resolve_address
 from vllm_kvpool.pool.engines import Engines
 from vllm_kvpool.pool.fence import Fence
-from vllm_kvpool.pool.janitor import Janitor
 from vllm_kvpool.pool.master import Master
 from vllm_kvpool.pool.memory import available_bytes, choose_pool_bytes
 from vllm_kvpool.pool.mooncake_client import expect_hosts_to_restart, import_mooncake
@@ -54,11 +54,10 @@ def serve(settings: ServerSettings, on_ready: Callable[[], object]) -> NoReturn:
         fence = None if settings.in_cluster() or network.enter_private_network() else Fence()
         store, master = _join_mooncake(settings, fence is not None, ssd, stack)
         if ssd is not None and ssd.folders:
-            janitor = Janitor(ssd, store)
-            stack.callback(janitor.close)
-            store.on_removal = janitor.discard
             logger.info("Keeping up to %s in %s.", Size(ssd.size).human_readable(), ssd.root)
-        engines = Engines(store, on_demand=settings.idle_timeout is not None)
+        admin = Admin(str(files.socket), store, master, ssd, settings.in_cluster())
+        stack.callback(admin.close)
+        engines = Engines(store, admin, on_demand=settings.idle_timeout is not None)
         stack.callback(engines.close)
         listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         files.socket.unlink(missing_ok=True)

@@ -31,7 +31,7 @@ class Ssd:
         if size is not None and size < MIN_SSD_BYTES:
             raise SetupError('ssd_size must be at least 64MiB; give its unit, as in "200GiB"')
         self.directory = directory
-        self.size = size or 0
+        self.size = int(size or 0)
         self.folders: list[Path] = []
         """One for each part of the segment, or none if the disk is not in use."""
         self.problem: str | None = None
@@ -80,7 +80,7 @@ class Ssd:
             logger.warning("ssd_size is more than the %s that %s has.", spare, self.directory)
 
     def give_up(self, reason: str) -> None:
-        self.folders = []
+        self.folders, self.size = [], 0
         self._report(f"{reason}, and is not used until a restart")
 
     def check(self) -> None:

@@ -46,6 +46,7 @@ class Store:
     ) -> None:
         count = min(_MAX_CLIENTS, max(1, len(os.sched_getaffinity(0)) // 4))
         parts = min(count, max(1, size // _MIN_PART_BYTES)) if size else count
+        self.address = host
         join = functools.partial(MooncakeClient, settings, host, master)
         self._readers = [join() for _ in range(count)]
         self._writers = self._join_with_disk(join, ssd, parts) if ssd else []
@@ -63,7 +64,7 @@ class Store:
         # A master that outlived our last run would keep these keys for that run, then drop them.
         keys = (bucket.key for bucket in buckets_in(ssd.folders))
         while batch := list(itertools.islice(keys, _KEYS_PER_CALL)):
-            self._readers[0].remove(batch)
+            self.forget(batch)
         try:
             return [join(offload) for offload in offloads]
         except PoolError:
@@ -84,10 +85,23 @@ class Store:
     def size_of(self, key: str) -> int:
         return self._readers[0].size_of(key)
 
+    def is_on_disk(self, key: str) -> bool:
+        return self._readers[0].is_on_disk(key)
+
+    def forget(self, keys: list[str]) -> None:
+        """Only from the master's index."""
+        self._readers[0].remove(keys)
+
     def remove(self, keys: list[str]) -> None:
         """For chunks that are bad: no copy of them is to come back from a disk."""
-        self._readers[0].remove(keys)
+        self.forget(keys)
         self.on_removal(Removal(time.time(), frozenset(keys)))
+
+    def remove_prefix(self, prefix: str) -> int:
+        return self._readers[0].remove_prefix(prefix)
+
+    def remove_all(self) -> int:
+        return self._readers[0].remove_all()
 
     def locate(self, keys: list[str], size: int) -> list[int]:
         offsets, wrong_size = {}, []

@@ -1,0 +1,127 @@
+"""The server's view of the whole pool, and its side of `kvpool status` and `kvpool clear`."""
+
+import os
+import socket
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from vllm_kvpool.errors import PoolError
+from vllm_kvpool.keys.token_database import KEY_ROOT
+from vllm_kvpool.pool.board import ROUND_SECONDS, Board
+from vllm_kvpool.pool.janitor import Janitor
+from vllm_kvpool.pool.master import Master
+from vllm_kvpool.pool.report import Disk, Host, Report, Usage
+from vllm_kvpool.pool.roster import Roster
+from vllm_kvpool.pool.ssd import Ssd
+from vllm_kvpool.pool.store import Removal, Store
+
+_MAX_REMOVALS = 64
+_REMOVAL_SECONDS = 60
+
+
+class Admin:
+    def __init__(
+        self, name: str, store: Store, master: Master | None, ssd: Ssd | None, is_cluster: bool
+    ) -> None:
+        self._server = f"{socket.gethostname()}/{store.address}/{name}"
+        self._store = store
+        self._master = master
+        self._ssd = ssd
+        in_use = ssd if ssd is not None and ssd.folders else None
+        self.roster = Roster(in_use.root / "models.json" if in_use else None)
+        self._janitor = Janitor(in_use, store) if in_use else None
+        self._removals: deque[Removal] = deque(maxlen=_MAX_REMOVALS)
+        self._heard_removals: set[Removal] = set()
+        store.on_removal = self._announce
+        self._board = Board(store) if is_cluster else None
+        self._closed = threading.Event()
+        self._confer()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def _announce(self, removal: Removal) -> None:
+        """To every disk of the pool."""
+        self._removals.append(removal)
+        if self._janitor is not None:
+            self._janitor.discard(removal)
+
+    def _run(self) -> None:
+        while self._board is not None and not self._closed.wait(ROUND_SECONDS):
+            self._confer()
+
+    def _confer(self) -> None:
+        if self._board is None:
+            return
+        with suppress(PoolError):
+            self._board.exchange(self._report())
+        others = self._board.others
+        for report in others:
+            self.roster.learn(report.models)
+        removals = {removal for report in others for removal in report.removals}
+        if self._janitor is not None:
+            for removal in removals - self._heard_removals:
+                self._janitor.discard(removal)
+        self._heard_removals = removals
+
+    def _report(self) -> Report:
+        now, ssd, segment = time.time(), self._ssd, self._store.segment
+        disk = Disk(str(ssd.directory), ssd.size, ssd.problem) if ssd else None
+        size = segment.size if segment else 0
+        return Report(
+            self._server,
+            now,
+            Host(socket.gethostname(), self._store.address, os.getpid(), size, disk),
+            self._master.usage() if self._master else None,
+            self.roster.engines,
+            self.roster.models,
+            [each for each in self._removals.copy() if each.at > now - _REMOVAL_SECONDS],
+        )
+
+    def _reports(self) -> list[Report]:
+        return [self._report(), *(self._board.others if self._board else ())]
+
+    def _count_reports_in_pool(self) -> int:
+        return len(self._board.taken_slots()) if self._board else 0
+
+    def status(self) -> Any:
+        reports = self._reports()
+        if (usage := _usage(reports)) is not None:
+            chunks = max(0, usage.objects - self._count_reports_in_pool())
+            usage = msgspec.structs.replace(usage, objects=chunks)
+        # The rest are commands that have joined for a moment.
+        hosts = [x.host for x in reports if x.host.capacity_bytes or x.engines or x.usage]
+        engines = [engine for report in reports for engine in report.engines]
+        return msgspec.to_builtins(
+            {"usage": usage, "hosts": hosts, "engines": engines, "models": self.roster.models}
+        )
+
+    def clear(self, prefixes: list[str]) -> int:
+        """Remove the keys that start with any of these, and return how many there were."""
+        if not all(prefix.startswith(KEY_ROOT) for prefix in prefixes):
+            raise PoolError(f"only keys under {KEY_ROOT} can be cleared")
+        # Somebody else's master may hold the keys of other programs.
+        if KEY_ROOT in prefixes and _usage(self._reports()) is not None:
+            reports = self._count_reports_in_pool()
+            count = max(0, self._store.remove_all() - reports)
+        else:
+            count = sum(map(self._store.remove_prefix, prefixes))
+        self._announce(Removal(time.time(), prefixes=tuple(prefixes)))
+        if self._janitor is not None:
+            self._janitor.drain()
+        self._confer()
+        return count
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        if self._janitor is not None:
+            self._janitor.close()
+
+
+def _usage(reports: list[Report]) -> Usage | None:
+    return next((report.usage for report in reports if report.usage), None)
