@@ -4,6 +4,7 @@ import signal
 import stat
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import psutil
@@ -73,6 +74,8 @@ def test_restarts_lose_nothing_whatever_the_number_of_cores(pool_dir, disk):
     assert len({bucket.meta_path.parent for bucket in buckets(disk).values()}) == 4
     restart(pool_dir, disk, patch=ONE_CORE)
     assert all(intact(keys))
+    with ThreadPoolExecutor() as engines:
+        assert all(map(all, engines.map(intact, [keys] * 6)))
     keys += save("just before the stop", 12)
     restart(pool_dir, disk, how=signal.SIGTERM, patch=SIXTEEN_CORES + pools.NO_NAMESPACES)
     assert all(intact(keys))
@@ -101,7 +104,7 @@ def test_a_member_that_restarts_at_once_keeps_its_chunks(pool_dir, disk, tmp_pat
     for how in (signal.SIGTERM, signal.SIGKILL):
         restart(pool_dir, disk, joining, how=how)
         assert all(intact(keys, master))
-    time.sleep(9)  # Until the master has dropped the killed server.
+    time.sleep(6)  # Until the master has dropped the killed server.
     monkeypatch.setenv("KVPOOL_DIR", str(tmp_path / "head"))
     assert all(intact(keys, master))
 

@@ -104,17 +104,17 @@ class Admin:
         """Remove the keys that start with any of these, and return how many there were."""
         if not all(prefix.startswith(KEY_ROOT) for prefix in prefixes):
             raise PoolError(f"only keys under {KEY_ROOT} can be cleared")
-        # Somebody else's master may hold the keys of other programs.
-        if KEY_ROOT in prefixes and _usage(self._reports()) is not None:
-            reports = self._count_reports_in_pool()
-            count = max(0, self._store.remove_all() - reports)
-        else:
-            count = sum(map(self._store.remove_prefix, prefixes))
-        self._announce(Removal(time.time(), prefixes=tuple(prefixes)))
-        if self._janitor is not None:
-            self._janitor.drain()
-        self._confer()
-        return count
+        try:
+            # Somebody else's master may hold the keys of other programs.
+            if KEY_ROOT in prefixes and _usage(self._reports()) is not None:
+                reports = self._count_reports_in_pool()
+                return max(0, self._store.remove_all() - reports)
+            return sum(map(self._store.remove_prefix, prefixes))
+        finally:  # A master that is too slow to confirm still carries it out.
+            self._announce(Removal(time.time(), prefixes=tuple(prefixes)))
+            self._confer()
+            if self._janitor is not None:
+                self._janitor.drain()
 
     def close(self) -> None:
         self._closed.set()

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import threading
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from vllm_kvpool.pool.ssd import Ssd
 from vllm_kvpool.pool.transfer import Transfer
 
 _MAX_CLIENTS = 4
+_MAX_DISK_READERS = 3
 _MIN_PART_BYTES = 512 << 20
 # A put into a full pool is refused at once, and the master looks for victims every 10 ms.
 _EVICTION_SECONDS = 0.015
@@ -54,6 +56,7 @@ class Store:
         self._clients = self._readers + self._writers
         self.segment = Segment(size, self._writers) if size else None
         self._turns = itertools.count()
+        self._disk_turn = threading.Lock()
         self.recency = Recency(self.exists)
         self.on_removal: Callable[[Removal], object] = lambda _: None
 
@@ -120,10 +123,22 @@ class Store:
         self, staging: Mapping, beat: Beat, keys: list[str], size: int, slots: list[int]
     ) -> list[bool]:
         transfer = Transfer(_addresses(staging, keys, size, slots), size, is_put=False)
-        results = transfer.run(self._in_turn(self._readers), beat)
+        if all(self._readers[0].replicas(keys).values()):
+            results = transfer.run(self._in_turn(self._readers), beat)
+        else:
+            results = self._read_from_disk(transfer, beat)
         if unreadable := [key for key in keys if results[key] in UNREADABLE]:
             self.remove(unreadable)
         return [results[key] == size for key in keys]
+
+    def _read_from_disk(self, transfer: Transfer, beat: Beat) -> dict[str, int]:
+        """One batch at a time: more would crowd each other out of Mooncake's buffer, and stall."""
+        while not self._disk_turn.acquire(timeout=wire.BEAT_SECONDS):
+            beat()
+        try:
+            return transfer.run(self._in_turn(self._readers)[:_MAX_DISK_READERS], beat)
+        finally:
+            self._disk_turn.release()
 
     def put(
         self, staging: Mapping, beat: Beat, keys: list[str], size: int, slots: list[int]
