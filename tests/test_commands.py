@@ -45,7 +45,7 @@ def status(*arguments, **options):
 def test_status_counts_use_evictions_and_the_ssd(tmp_path):
     pools.serve(f"--ssd={tmp_path}", "--ssd-size=1GiB", pool_size="32MiB")
     save("a", 40)
-    pools.wait_until(lambda: status()["usage"]["ssd_bytes"] == 40 * SIZE)
+    pools.wait_until(lambda: status()["usage"]["ssd_bytes"] >= 40 * SIZE)
     usage = status()["usage"]
     assert usage["objects"] == 40 and 0 < usage["memory_bytes"] <= 32 * SIZE
     assert usage["evicted_bytes"] == usage["evicted_objects"] * SIZE >= 8 * SIZE

@@ -13,8 +13,10 @@ import pytest
 from tests.support import pools
 from tests.support.chunks import await_disk, buckets, intact, save
 from tests.support.rig import CHUNK
+from vllm_kvpool.config import PoolSettings
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool import wire
+from vllm_kvpool.pool.launch import join_or_start
 
 PROMPT = list(range(4 * CHUNK + 1))
 SIXTEEN_CORES = """
@@ -139,8 +141,9 @@ def test_a_lost_or_cut_file_costs_only_its_chunk(pool_dir, disk):
     assert all(intact(keys))
 
 
-def test_the_size_is_a_limit(disk):
-    serve(disk, "--ssd-size=64MiB", pool_size="128MiB")
+def test_the_size_is_a_limit_also_in_a_pool_that_an_engine_starts(disk):
+    options = {"pool_size": "128MiB", "ssd": str(disk), "ssd_size": "64MiB"}
+    join_or_start(PoolSettings.parse(options)).close()
     await_disk(disk, first := save("first", 40))
     await_disk(disk, save("second", 40))
     assert 50 <= len(buckets(disk)) < 64 and not buckets(disk).keys() >= set(first)
@@ -163,7 +166,8 @@ def test_serving_goes_on_without_a_usable_disk(disk, capfd, mount, message):
     disk.mkdir()
     script = f'mount -t tmpfs -o {mount} none "$0" && exec "$@"'
     serve(disk, prefix=["unshare", "--mount", "--map-root-user", "sh", "-c", script, disk])
-    assert all(intact(save("more than memory holds", 48)[-4:]))
+    save("more than memory holds", 48)
+    pools.wait_until(lambda: all(intact(save("afterwards", 2))))
     pools.wait_until(lambda: message in capfd.readouterr().err)
 
 

@@ -20,6 +20,7 @@ from vllm_kvpool.pool.roster import Roster
 from vllm_kvpool.pool.ssd import Ssd
 from vllm_kvpool.pool.store import Removal, Store
 
+_SECOND_LOOK_SECONDS = 0.05
 _MAX_REMOVALS = 64
 _REMOVAL_SECONDS = 60
 
@@ -40,7 +41,10 @@ class Admin:
         store.on_removal = self._announce
         self._board = Board(store) if is_cluster else None
         self._closed = threading.Event()
-        self._confer()
+        if is_cluster:
+            self._confer()
+            time.sleep(_SECOND_LOOK_SECONDS)  # For a report that was just being replaced.
+            self._confer()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 

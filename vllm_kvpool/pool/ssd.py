@@ -112,4 +112,4 @@ class Ssd:
                 before, changed = changed, [os.stat(each).st_mtime_ns for each in self.folders]
                 if changed == before:
                     return
-                time.sleep(1.2 * OFFLOAD_SECONDS)
+                time.sleep(1.6 * OFFLOAD_SECONDS)
