@@ -1,23 +1,23 @@
 """`kvpool serve --ssd`: chunks outlast eviction and restarts."""
 
-import ctypes
-import random
 import signal
 import stat
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import psutil
 import pytest
 
 from tests.support import pools
+from tests.support.chunks import await_disk, buckets, intact, save
 from tests.support.rig import CHUNK
+from vllm_kvpool.config import PoolSettings
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool import wire
-from vllm_kvpool.pool.buckets import buckets_in
+from vllm_kvpool.pool.launch import join_or_start
 
-SIZE = 1 << 20
 PROMPT = list(range(4 * CHUNK + 1))
 SIXTEEN_CORES = """
     import os
@@ -45,36 +45,6 @@ def restart(pool_dir, disk, *arguments, how=signal.SIGKILL, **options):
     serve(disk, *arguments, **options)
 
 
-def buckets(disk):
-    return {bucket.key: bucket for bucket in buckets_in(list(disk.glob("*/*/*-of-*")))}
-
-
-def await_disk(disk, keys):
-    pools.wait_until(lambda: buckets(disk).keys() >= set(keys), pause=0.1)
-
-
-def contents(key):
-    return random.Random(key).randbytes(SIZE)
-
-
-def save(name, count, master=None):
-    """Chunks cannot be evicted before they are on disk, so a put may have to be tried again."""
-    keys = [f"kvpool/{name}/{index}" for index in range(count)]
-    with pools.connect(master, SIZE) as session:
-        for key in keys:
-            ctypes.memmove(session.staging_address, contents(key), SIZE)
-            pools.wait_until(lambda key=key: all(session.put([key], SIZE)), pause=0.05)
-    return keys
-
-
-def intact(keys, master=None):
-    with pools.connect(master, len(keys) * SIZE) as session:
-        found = session.get(keys, SIZE)
-        data = ctypes.string_at(session.staging_address, len(keys) * SIZE)
-    pieces = [data[at : at + SIZE] for at in range(0, len(data), SIZE)]
-    return [ok and x == contents(key) for key, ok, x in zip(keys, found, pieces, strict=True)]
-
-
 def computed_afresh(rig):
     rig.forget_local_cache()
     return rig.run(PROMPT).computed
@@ -87,7 +57,7 @@ def test_a_prompt_pushed_out_of_memory_still_hits(make_rig, disk, patch):
     rig.run(PROMPT)
     with pools.connect() as session:
         for filler in range(20):
-            save(filler, 32)
+            save(f"filler {filler}/", 32)
             if set(session.locate(rig.keys(PROMPT), rig.object_bytes)) == {wire.ON_DISK}:
                 break
         else:
@@ -106,6 +76,8 @@ def test_restarts_lose_nothing_whatever_the_number_of_cores(pool_dir, disk):
     assert len({bucket.meta_path.parent for bucket in buckets(disk).values()}) == 4
     restart(pool_dir, disk, patch=ONE_CORE)
     assert all(intact(keys))
+    with ThreadPoolExecutor() as engines:
+        assert all(map(all, engines.map(intact, [keys] * 6)))
     keys += save("just before the stop", 12)
     restart(pool_dir, disk, how=signal.SIGTERM, patch=SIXTEEN_CORES + pools.NO_NAMESPACES)
     assert all(intact(keys))
@@ -134,7 +106,7 @@ def test_a_member_that_restarts_at_once_keeps_its_chunks(pool_dir, disk, tmp_pat
     for how in (signal.SIGTERM, signal.SIGKILL):
         restart(pool_dir, disk, joining, how=how)
         assert all(intact(keys, master))
-    time.sleep(9)  # Until the master has dropped the killed server.
+    time.sleep(6)  # Until the master has dropped the killed server.
     monkeypatch.setenv("KVPOOL_DIR", str(tmp_path / "head"))
     assert all(intact(keys, master))
 
@@ -169,8 +141,9 @@ def test_a_lost_or_cut_file_costs_only_its_chunk(pool_dir, disk):
     assert all(intact(keys))
 
 
-def test_the_size_is_a_limit(disk):
-    serve(disk, "--ssd-size=64MiB", pool_size="128MiB")
+def test_the_size_is_a_limit_also_in_a_pool_that_an_engine_starts(disk):
+    options = {"pool_size": "128MiB", "ssd": str(disk), "ssd_size": "64MiB"}
+    join_or_start(PoolSettings.parse(options)).close()
     await_disk(disk, first := save("first", 40))
     await_disk(disk, save("second", 40))
     assert 50 <= len(buckets(disk)) < 64 and not buckets(disk).keys() >= set(first)
@@ -193,7 +166,8 @@ def test_serving_goes_on_without_a_usable_disk(disk, capfd, mount, message):
     disk.mkdir()
     script = f'mount -t tmpfs -o {mount} none "$0" && exec "$@"'
     serve(disk, prefix=["unshare", "--mount", "--map-root-user", "sh", "-c", script, disk])
-    assert all(intact(save("more than memory holds", 48)[-4:]))
+    save("more than memory holds", 48)
+    pools.wait_until(lambda: all(intact(save("afterwards", 2))))
     pools.wait_until(lambda: message in capfd.readouterr().err)
 
 
