@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 from contextlib import contextmanager
@@ -12,8 +13,8 @@ from tests.support.chunks import SIZE, await_disk, buckets, intact, save
 from tests.support.pools import run_kvpool
 from vllm_kvpool.config import ServerSettings
 from vllm_kvpool.keys import ChunkedTokenDatabase
-from vllm_kvpool.pool.master import Master
 from vllm_kvpool.pool.network import LOOPBACK, free_ports
+from vllm_kvpool.pool.server.master import Master
 
 
 @contextmanager
@@ -60,7 +61,7 @@ def test_status_shows_why_an_engine_gets_no_hits():
         session.exists([namespace + "0", namespace + "1"])
         text = succeed("status")
     assert "(gone)" in text and "found 0 of 2 keys" in text
-    assert "kv.dtype is 'float16' here and 'bfloat16' there" in text
+    assert "kv.dtype is float16 here and bfloat16 there" in text
 
 
 def test_engines_that_share_show_no_difference():
@@ -134,7 +135,7 @@ def test_a_cluster_is_seen_and_cleared_from_any_host(tmp_path, monkeypatch):
     await_disk(tmp_path, keys := saved_by("llama", master=master))
     monkeypatch.setenv("KVPOOL_DIR", str(head))
     with engine("llama", master=master, dtype="float16"):
-        difference = "kv.dtype is 'float16' here and 'bfloat16' there"
+        difference = "kv.dtype is float16 here and bfloat16 there"
         pools.wait_until(lambda: difference in succeed("status", cluster, **elsewhere))
     assert [x["capacity_bytes"] for x in status(cluster)["hosts"]] == [128 * SIZE] * 2
     assert "the running pool" in succeed("doctor", cluster, **elsewhere)
@@ -209,3 +210,12 @@ def test_help_has_every_setting_and_the_exit_codes():
     text = succeed("serve", "--help")
     assert all(f"--{name.replace('_', '-')} " in text for name in ServerSettings.model_fields)
     assert "exit codes" in text and succeed("--version").startswith("kvpool ")
+
+
+def test_status_names_the_field_in_which_two_real_engines_differ(make_rig):
+    make_rig(), make_rig(engine={"hf_overrides": {"rms_norm_eps": 0.5}})
+    command = [*pools.KVPOOL, "status"]
+    pools.wait_until(lambda: "does not share" in subprocess.check_output(command, text=True))
+    differences = re.findall(r"(\S+) is (.*) here", subprocess.check_output(command, text=True))
+    assert {name for name, _ in differences} == {"model.config.rms_norm_eps"}
+    assert ("model.config.rms_norm_eps", "0.5") in differences

@@ -17,6 +17,7 @@ from vllm.model_executor.layers.attention.prefill_prefix_lm_attention import (
 import vllm_kvpool
 from tests.support.caches import BLOCK, IS_OLD_VLLM, Shape
 from tests.support.checkpoints import prompt
+from tests.support.modes import both_modes
 from vllm_kvpool.connector import KVPoolConnector
 from vllm_kvpool.errors import SetupError
 from vllm_kvpool.jobs import WorkerReport
@@ -201,7 +202,7 @@ HOSTILE_PARAMETERS = [
 ]
 
 
-@pytest.mark.parametrize("load_async", [True, False], ids=["async", "sync"])
+@both_modes
 def test_kv_transfer_params_neither_stop_the_engine_nor_cross_a_salt(
     make_rig, monkeypatch, load_async
 ):

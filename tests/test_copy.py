@@ -13,6 +13,7 @@ import torch
 from tests.support import pools
 from tests.support.caches import Shape
 from tests.support.checkpoints import DEVICE, prompt
+from tests.support.modes import both_modes
 from vllm_kvpool.device import Stage, open_device
 from vllm_kvpool.jobs import Span
 from vllm_kvpool.worker import PageLayout
@@ -200,7 +201,7 @@ def test_a_save_waits_for_a_kv_write_queued_behind_a_long_kernel(make_rig, waits
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("load_async", [True, False], ids=["async", "sync"])
+@both_modes
 def test_a_load_waits_for_earlier_writes_to_its_blocks(make_rig, monkeypatch, load_async):
     monkeypatch.setattr("vllm_kvpool.scheduler.lookup._WAIT_SECONDS_PER_STEP", 0.5)
     make_rig().run(prompt(300))

@@ -10,6 +10,7 @@ import pytest
 from tests.support import pools
 from tests.support.checkpoints import HAS_GPU, prompt, save_llama
 from tests.support.engines import BLOCK, EXTENSIBLE, assert_same, run_engine, transfer_config
+from tests.support.modes import both_modes
 
 # Past, at and just past a boundary of the default 256-token chunks.
 HITS = {522: 512, 768: 768 - BLOCK, 1025: 1024}
@@ -17,8 +18,6 @@ PROMPTS = [prompt(length, seed=length) for length in HITS]
 GENERATE = [["generate", tokens, 8] for tokens in PROMPTS]
 PREFILL = [["generate", tokens, 1] for tokens in PROMPTS]
 FORGET = ["forget_local_cache"]
-
-both_modes = pytest.mark.parametrize("load_async", [True, False], ids=["async", "sync"])
 
 
 @pytest.fixture(scope="module")

@@ -22,12 +22,12 @@ from vllm_kvpool.errors import PoolError
 
 ONE_WRITER_FOR_TWO_PARTS = """
     import os
-    from vllm_kvpool.pool import store
+    from vllm_kvpool.pool.server import store
     os.sched_getaffinity, store._MIN_PART_BYTES = lambda _: range(8), 1
     store.Store._in_turn = lambda _, clients: clients[:1]
 """
 NO_SECCOMP = """
-    from vllm_kvpool.pool import fence
+    from vllm_kvpool.pool.server import fence
     fence._FLAG_NEW_LISTENER = 1 << 30  # The kernel refuses it, as an old one would the real flag.
 """
 KNOCK = """if True:
@@ -135,7 +135,7 @@ def test_control_every_port_of_a_loopback_cluster_answers_a_stranger(pool_dir):
 def test_a_fenced_process_does_not_talk_to_a_stranger_who_poses_as_its_master(is_fenced):
     script = f"""if True:
         import socket, sys
-        from vllm_kvpool.pool.fence import Fence
+        from vllm_kvpool.pool.server.fence import Fence
         {is_fenced} and Fence()
         socket.setdefaulttimeout(0.5)
         print(socket.socket().connect_ex(("127.0.0.1", int(sys.argv[1]))))

@@ -12,6 +12,7 @@ import pytest
 
 from tests.support import pools
 from tests.support.checkpoints import prompt
+from tests.support.modes import both_modes
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool.client import Session
 from vllm_kvpool.pool.network import free_ports
@@ -185,7 +186,7 @@ def test_an_engine_killed_in_mid_save_leaves_only_whole_chunks(make_rig, model):
     assert rig.run(prompt(1000)).computed == 1000 - 960
 
 
-@pytest.mark.parametrize("load_async", [True, False], ids=["async", "sync"])
+@both_modes
 def test_reads_that_always_time_out_are_tried_ever_more_rarely(make_rig, monkeypatch, load_async):
     def time_out(*_):
         reads.append(time.monotonic())
@@ -238,7 +239,7 @@ def test_a_slow_lookup_holds_up_no_step(make_rig, monkeypatch):
     assert looking.computed == 300 - 256
 
 
-@pytest.mark.parametrize("load_async", [True, False], ids=["async", "sync"])
+@both_modes
 def test_a_pool_slower_than_prefill_is_declined_until_it_is_quick(
     make_rig, monkeypatch, load_async
 ):
@@ -260,7 +261,7 @@ def test_a_pool_slower_than_prefill_is_declined_until_it_is_quick(
 def test_a_slow_transfer_that_makes_progress_is_not_cut_off(pool_dir):
     patch = """
         import time
-        from vllm_kvpool.pool import mooncake_client as m, store, transfer
+        from vllm_kvpool.pool.server import mooncake_client as m, store, transfer
         store._MAX_CLIENTS, transfer._PIECE_BYTES, get = 1, 4096, m.MooncakeClient.get
         m.MooncakeClient.get = lambda *arguments: (time.sleep(0.3), get(*arguments))[1]
     """
@@ -272,7 +273,7 @@ def test_a_slow_transfer_that_makes_progress_is_not_cut_off(pool_dir):
 def test_a_put_that_goes_on_after_its_deadline_leaves_no_hit(pool_dir, tmp_path):
     patch = f"""
         import pathlib, time
-        from vllm_kvpool.pool import mooncake_client as m
+        from vllm_kvpool.pool.server import mooncake_client as m
         put = m.MooncakeClient.put
         def put_late(client, keys, *arguments):
             time.sleep(1.2 * (keys == ["late"]))

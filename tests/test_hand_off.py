@@ -11,11 +11,11 @@ from tests.support import pools
 from tests.support.caches import BLOCK
 from tests.support.checkpoints import prompt
 from tests.support.forward import SAMPLED_TOKEN
+from tests.support.modes import both_modes
 from tests.support.rig import CHUNK
 
 TO_DECODE = {"do_remote_decode": True}
 LENGTHS = [2, 20, 31, 32, 33, 34, 63, 64, 65, 66, 96, 97, 127, 128, 129, 700]
-both_modes = pytest.mark.parametrize("load_async", [True, False], ids=["async", "sync"])
 
 
 def hand_off(prefill, decode, tokens, **options):

@@ -12,12 +12,12 @@ from vllm.v1.request import RequestStatus
 from tests.support import pools
 from tests.support.caches import BLOCK
 from tests.support.checkpoints import prompt
+from tests.support.modes import both_modes
 from tests.support.rig import CHUNK
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.worker import chunk_format
 from vllm_kvpool.worker.pinned import PinnedSession
 
-both_modes = pytest.mark.parametrize("load_async", [True, False], ids=["async", "sync"])
 both_routes = pytest.mark.parametrize("read_in_place", [True, False], ids=["in-place", "get"])
 
 
@@ -191,7 +191,7 @@ def test_an_abort_during_a_load_holds_the_blocks_until_it_ends(make_rig, hold):
     with hold(rig.runner._loader):
         request = rig.add(prompt(300)).request
         rig.step_until(lambda: request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
-        rig.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+        rig.abort(request)
         rig.step()
         assert rig.held_blocks == 256 // BLOCK
     rig.finish()
@@ -298,7 +298,7 @@ def test_a_failed_sync_load_poisons_neither_the_pool_nor_the_local_cache(make_ri
     rig.before_next_load(lambda: remove(rig, rig.keys(prompt(2 * CHUNK)), 0))
     request = rig.add(prompt(400), max_tokens=4).request
     rig.step_until(lambda: rig.totals["failed_load_tokens"])
-    rig.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+    rig.abort(request)
     rig.finish()
     assert rig.run(prompt(400)).computed == 400
     assert make_rig().run(prompt(400)).computed == 400 - 384
@@ -311,7 +311,7 @@ def test_a_failed_sync_load_spoils_no_request_that_shares_its_prefix(make_rig):
     rig.before_next_load(lambda: remove(rig, rig.keys(shared), 0))
     first, second = (rig.add(shared + [token] * 10, max_tokens=3) for token in (5, 6))
     rig.step_until(lambda: rig.totals["failed_load_tokens"])
-    rig.scheduler.finish_requests(first.request.request_id, RequestStatus.FINISHED_ABORTED)
+    rig.abort(first.request)
     rig.finish()
     assert len(second.tokens) == 3
 
@@ -322,7 +322,7 @@ def test_corrupt_bytes_do_not_stay_in_the_cache(make_rig):
     rig = make_rig(role="kv_consumer")
     request = rig.add(prompt(300)).request
     rig.step_until(lambda: rig.totals["failed_load_tokens"])
-    rig.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+    rig.abort(request)
     assert rig.totals["corrupt_chunks"] == 4
     assert not any(view.isnan().any() for view in rig.kv.values())
 

@@ -252,7 +252,7 @@ def test_the_command_names_what_is_wrong():
 
 @pytest.mark.parametrize(
     ("module", "heavy"),
-    [("cli", "vllm torch numpy mooncake aiohttp"), ("pool.server", "vllm torch")],
+    [("cli", "vllm torch numpy mooncake aiohttp"), ("pool.server.main", "vllm torch")],
 )
 def test_the_command_imports_nothing_heavy(module, heavy):
     script = f"import sys, vllm_kvpool.{module}; exit(any(map(sys.modules.get, {heavy.split()})))"

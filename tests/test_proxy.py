@@ -181,6 +181,17 @@ def test_a_clients_own_hand_off_is_dropped(proxy, prefills, decodes, prompt):
 
 
 @pytest.mark.parametrize(
+    ("controls", "prefilled"),
+    [({"skip_save": True}, False), ({"skip_load": True}, False), ({"max_offload_tokens": 9}, True)],
+)
+def test_a_clients_controls_reach_every_engine(proxy, prefills, decodes, controls, prefilled):
+    assert ask(proxy, kv_transfer_params=controls | {"do_remote_prefill": "mine"}) == ANSWER
+    sent = [body["kv_transfer_params"] for body in bodies(prefills) + bodies(decodes)]
+    assert len(sent) == 1 + prefilled and "mine" not in str(sent)
+    assert all(params.items() >= controls.items() for params in sent)
+
+
+@pytest.mark.parametrize(
     ("body", "prefilled"),
     [
         ({"prompt": "é" * 99}, False),

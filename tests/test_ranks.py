@@ -7,6 +7,7 @@ import pytest
 from tests.support import pools
 from tests.support.caches import Shape
 from tests.support.checkpoints import prompt
+from tests.support.modes import both_modes
 
 # With the number of objects that make up one chunk of the first group.
 TOPOLOGIES = {
@@ -40,7 +41,7 @@ def test_each_byte_is_stored_once_and_a_hit_needs_every_shard(make_rig, shape, s
     assert not consumer.totals["failed_load_tokens"]
 
 
-@pytest.mark.parametrize("load_async", [True, False], ids=["async", "sync"])
+@both_modes
 @pytest.mark.parametrize("shape", [Shape(tensor_ranks=2), Shape(stages=2)], ids=["TP", "PP"])
 def test_a_failed_load_of_one_rank_recomputes_that_request_alone(make_rig, shape, load_async):
     rig, other = make_rig(shape=shape, load_async=load_async), prompt(520, seed=1)

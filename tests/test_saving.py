@@ -100,7 +100,7 @@ def test_a_paused_save_keeps_the_bytes_of_a_preempted_request(make_rig, hold):
         rig.deliver_all()
         assert rig.scheduler.reset_prefix_cache(reset_running_requests=True)
         assert victim.status == RequestStatus.PREEMPTED
-        rig.scheduler.finish_requests(victim.request_id, RequestStatus.FINISHED_ABORTED)
+        rig.abort(victim)
         for seed in range(1, 15):
             rig.step_until(rig.add(prompt(60, seed)).request.is_finished)
     rig.finish()

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import subprocess
 from collections import Counter
 from pathlib import Path
 from unittest import mock
@@ -182,3 +183,14 @@ def test_the_breakers_show_an_outage_and_its_end(server, folder):
         pool.resume()
     assert series(server)["dropped_save_tokens_total/unavailable"] >= 384
     pools.wait_until(lambda: open_breakers() == [0, 0])
+
+
+def test_status_lists_the_engine_and_clear_knows_its_served_name(server, tokens):
+    def kvpool(*arguments):
+        return subprocess.check_output([*pools.KVPOOL, *arguments], text=True)
+
+    pools.wait_until(lambda: complete(server, tokens) == 384)
+    (engine,) = json.loads(kvpool("status", "--json"))["engines"]
+    assert MODEL_NAME in engine["models"] and engine["keys_found"] >= 3
+    assert "Removed" in kvpool("clear", f"--model={MODEL_NAME}")
+    assert complete(server, tokens) == 0

@@ -21,7 +21,7 @@ from vllm_kvpool.pool.launch import join_or_start
 PROMPT = list(range(4 * CHUNK + 1))
 SIXTEEN_CORES = """
     import os
-    from vllm_kvpool.pool import store
+    from vllm_kvpool.pool.server import store
     os.sched_getaffinity, store._MIN_PART_BYTES = lambda _: range(16), 1
 """
 ONE_CORE = """

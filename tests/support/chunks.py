@@ -4,7 +4,7 @@ import ctypes
 import random
 
 from tests.support import pools
-from vllm_kvpool.pool.buckets import buckets_in
+from vllm_kvpool.pool.server.buckets import buckets_in
 
 SIZE = 1 << 20
 

@@ -211,6 +211,9 @@ class Rig:
         self.finish()
         return outcome
 
+    def abort(self, request):
+        self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+
     def state_of(self, request):
         progress = self.planner._requests.get(request.request_id)
         if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:

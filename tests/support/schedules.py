@@ -20,7 +20,6 @@ from unittest import mock
 
 import psutil
 from vllm.config import CUDAGraphMode
-from vllm.v1.request import RequestStatus
 
 from tests.support import pools
 from tests.support.caches import BLOCK, IS_OLD_VLLM, Shape
@@ -288,7 +287,7 @@ class Schedule:
             # By state first, or the rare states would hardly ever be hit.
             state = self.random.choice(sorted({rig.state_of(each) for each in live}))
             request = self.random.choice([each for each in live if rig.state_of(each) == state])
-            rig.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+            rig.abort(request)
             self.seen[f"aborts while {state}"] += 1
 
     def _reset(self, rig):

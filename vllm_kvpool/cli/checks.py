@@ -23,7 +23,7 @@ _INSTALL_MOONCAKE = f"pip install --upgrade {_WHEEL}-non-cuda"
 _RDMA_DEVICES = Path("/sys/class/infiniband")
 _IMPORT = """
 from vllm_kvpool.errors import SetupError
-from vllm_kvpool.pool.mooncake_client import import_mooncake
+from vllm_kvpool.pool.server.mooncake_client import import_mooncake
 try:
     import_mooncake()
 except SetupError as error:
@@ -131,7 +131,7 @@ def rdma(settings: PoolSettings) -> str:
     if not active:
         fix = "load the driver and bring a port up (see `ibv_devinfo`), or use --protocol tcp"
         raise Failure(seen, fix)
-    if missing := set(settings.device_name.replace(",", " ").split()) - set(active):
+    if missing := set(filter(None, settings.device_name.split(","))) - set(active):
         raise Failure(f"{', '.join(sorted(missing))} is not active", f"use {','.join(active)}")
     return seen
 

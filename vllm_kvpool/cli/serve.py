@@ -54,7 +54,7 @@ def _detach() -> Callable[[], object]:
 
 
 def run(options: dict[str, Any]) -> NoReturn:
-    from vllm_kvpool.pool.server import serve
+    from vllm_kvpool.pool.server.main import serve
 
     on_ready = _detach() if options.pop("detach", False) else lambda: None
     serve(ServerSettings.parse(options), on_ready)

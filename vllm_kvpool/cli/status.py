@@ -71,7 +71,7 @@ def _nearest_stranger(engine: Record, engines: list[Record]) -> Record | None:
     """Of the engines that it does not share with, the one that it most likely should."""
 
     def facts(of: Record) -> Record:
-        return {"cache_prefix": of["cache_prefix"], **of["facts"]}
+        return {"cache_prefix": json.dumps(of["cache_prefix"]), **of["facts"]}
 
     candidates = []
     for other in engines:
@@ -129,6 +129,6 @@ def _describe_engine(engine: Record) -> Iterator[str]:
     if engine["connections"] and (other := engine["differs_from"]):
         yield f"    does not share with {other['host']} pid {other['pid']}:"
         for name, (ours, theirs) in list(other["fields"].items())[:_MAX_FIELDS_SHOWN]:
-            yield f"      {name} is {ours!r} here and {theirs!r} there"
+            yield f"      {name} is {ours or 'absent'} here and {theirs or 'absent'} there"
         if (more := len(other["fields"]) - _MAX_FIELDS_SHOWN) > 0:
             yield f"      and {more} more fields (see --json)"

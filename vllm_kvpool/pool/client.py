@@ -107,6 +107,14 @@ class Session:
         """Each object's offset in the segment, or `wire.ELSEWHERE`, `ON_DISK` or `MISSING`."""
         return list(self._call("locate", keys, size))
 
+    def prefetch(self, keys: Sequence[str]) -> None:
+        """Have those on other hosts or on disk brought here, in this order, in the background."""
+        self._call("prefetch", keys)
+
+    def is_near(self, keys: Sequence[str]) -> list[bool]:
+        """Whether each is in this host's memory."""
+        return list(self._call("is_near", keys))
+
     def get(self, keys: Sequence[str], size: int, slots: Sequence[int] = ()) -> list[bool]:
         return list(self._call("get", keys, size, list(slots or range(len(keys)))))
 

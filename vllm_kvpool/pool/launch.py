@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from filelock import FileLock
 
@@ -46,8 +46,8 @@ def meet_pool(settings: PoolSettings) -> None:
     except PoolError as error:
         logger.warning("KV pool: serving without the pool until it answers (%s).", error)
         return
-    with closing(session):
-        size = 0 if session.segment_file is None else os.fstat(session.segment_file).st_size
+    session.close()
+    size = session.greeting.pool_bytes
     logger.info("KV pool: this host holds %.2f GiB (pid %d).", size / 2**30, session.greeting.pid)
     if settings.pool_size is not None and abs(settings.pool_size - size) > MIN_POOL_BYTES:
         logger.warning("KV pool: pool_size is ignored, since the server was already running.")

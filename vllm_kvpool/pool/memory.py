@@ -43,12 +43,12 @@ def populate(address: int, size: int) -> None:
 
 
 class Mapping:
-    """A whole memory file, mapped until `close`. Unlike `mmap.mmap`, never unmapped behind us."""
+    """A memory file from `offset` on, mapped until `close` and, unlike `mmap.mmap`, no sooner."""
 
-    def __init__(self, file: int) -> None:
-        self.size = os.fstat(file).st_size
+    def __init__(self, file: int, offset: int = 0) -> None:
+        self.size = os.fstat(file).st_size - offset
         access = mmap.PROT_READ | mmap.PROT_WRITE
-        self.address: int = _libc.mmap(None, self.size, access, mmap.MAP_SHARED, file, 0)
+        self.address: int = _libc.mmap(None, self.size, access, mmap.MAP_SHARED, file, offset)
         if self.address == -1:
             raise OSError(ctypes.get_errno(), "cannot map shared memory")
 

@@ -29,8 +29,9 @@ class Greeting:
     pid: int
     on_demand: bool
     """It exits when idle, so engines may start it again. Otherwise that is up to the operator."""
-    segment_parts: int
-    """The segment is this many equal parts, each of which fills from its start."""
+    pool_bytes: int
+    part_bytes: int
+    """The segment is made of such parts, each of which fills from its start."""
 
 
 class Wire:

@@ -13,13 +13,12 @@ def describe_engine(
 ) -> dict[str, Any]:
     names = [config.model_config.model, config.model_config.served_model_name]
     facts = {
-        "cache_prefix": repr(cache_prefix),
         "chunk_size": str(catalog.chunk_size),
         "prefix_caching_hash_algo": config.cache_config.prefix_caching_hash_algo,
         "PYTHONHASHSEED": f"(digest {compat.digest_of_names('')})",
     }
     return {
-        "models": list(dict.fromkeys(map(str, names))),
+        "models": list(map(str, names)),
         "cache_prefix": cache_prefix,
         "namespace": catalog.namespace,
         "facts": facts | worker_facts,

@@ -60,7 +60,7 @@ class Loader(Mover):
             self._drop_segment()
         if file is not None and self._segment is None:
             with suppress(OSError):  # If it cannot be mapped, its chunks are simply elsewhere.
-                self._segment = PinnedSegment(file, session.greeting.segment_parts, self._device)
+                self._segment = PinnedSegment(file, session.greeting.part_bytes, self._device)
         return session
 
     def _drop_segment(self) -> None:

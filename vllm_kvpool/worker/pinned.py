@@ -39,14 +39,13 @@ class PinnedSession(Session):
 class PinnedSegment:
     """This host's share of the pool. Slow to pin, so it outlasts sessions with the same server."""
 
-    def __init__(self, file: int, parts: int, device: Device) -> None:
+    def __init__(self, file: int, part_bytes: int, device: Device) -> None:
         self._device = device
         self._file_status = os.fstat(file)
         self._mapping = Mapping(file)
         starts = range(0, self._mapping.size, _SLAB_BYTES)
         self._is_pinned = [False] * len(starts)
         # In the order in which the pool fills.
-        part_bytes = self._mapping.size // parts
         self._unpinned = deque(sorted(starts, key=lambda start: start % part_bytes))
 
     def maps(self, file: int) -> bool:

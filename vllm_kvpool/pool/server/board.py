@@ -14,9 +14,9 @@ import msgspec
 
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool import wire
-from vllm_kvpool.pool.report import Report
-from vllm_kvpool.pool.scratch import Scratch
-from vllm_kvpool.pool.store import Store
+from vllm_kvpool.pool.server.report import Report
+from vllm_kvpool.pool.server.scratch import Scratch
+from vllm_kvpool.pool.server.store import Store
 
 ROUND_SECONDS = 2
 _SILENT_SECONDS = 10

@@ -11,13 +11,13 @@ from typing import NamedTuple
 from vllm_kvpool.config import PoolSettings
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool import wire
-from vllm_kvpool.pool.buckets import buckets_in
 from vllm_kvpool.pool.memory import Mapping
-from vllm_kvpool.pool.mooncake_client import OK, POOL_FULL, UNREADABLE, MooncakeClient
-from vllm_kvpool.pool.recency import Recency
-from vllm_kvpool.pool.segment import Segment
-from vllm_kvpool.pool.ssd import Ssd
-from vllm_kvpool.pool.transfer import Transfer
+from vllm_kvpool.pool.server.buckets import buckets_in
+from vllm_kvpool.pool.server.mooncake_client import OK, POOL_FULL, UNREADABLE, MooncakeClient
+from vllm_kvpool.pool.server.recency import Recency
+from vllm_kvpool.pool.server.segment import Segment
+from vllm_kvpool.pool.server.ssd import Ssd
+from vllm_kvpool.pool.server.transfer import Transfer
 
 _MAX_CLIENTS = 4
 _MAX_DISK_READERS = 3
@@ -40,11 +40,24 @@ class Removal(NamedTuple):
         return key in self.keys or key.startswith(self.prefixes)
 
 
+class Place(NamedTuple):
+    offset: int
+    """In the segment, or `wire.ELSEWHERE` or `wire.ON_DISK`."""
+    sizes: set[int]
+    """Of its copies in memory."""
+
+
 class Store:
     """Shared by all connections. Readers are apart from writers so that no load waits on a save."""
 
     def __init__(
-        self, settings: PoolSettings, host: str, master: tuple[str, int], size: int, ssd: Ssd | None
+        self,
+        settings: PoolSettings,
+        host: str,
+        master: tuple[str, int],
+        size: int,
+        ring_size: int,
+        ssd: Ssd | None,
     ) -> None:
         count = min(_MAX_CLIENTS, max(1, len(os.sched_getaffinity(0)) // 4))
         parts = min(count, max(1, size // _MIN_PART_BYTES)) if size else count
@@ -54,7 +67,7 @@ class Store:
         self._writers = self._join_with_disk(join, ssd, parts) if ssd else []
         self._writers += [join() for _ in range(parts - len(self._writers))]
         self._clients = self._readers + self._writers
-        self.segment = Segment(size, self._writers) if size else None
+        self.segment = Segment(size, ring_size, self._writers) if size else None
         self._turns = itertools.count()
         self._disk_turn = threading.Lock()
         self.recency = Recency(self.exists)
@@ -106,17 +119,21 @@ class Store:
     def remove_all(self) -> int:
         return self._readers[0].remove_all()
 
-    def locate(self, keys: list[str], size: int) -> list[int]:
-        offsets, wrong_size = {}, []
+    def places(self, keys: list[str]) -> dict[str, Place]:
+        """Of the keys that exist."""
+        places = {}
         for key, replicas in self._readers[0].replicas(keys).items():
-            if any(replica.size != size for replica in replicas):
-                wrong_size.append(key)
-                continue
             local = map(self.segment.offset_of, replicas) if self.segment else ()
             otherwise = wire.ELSEWHERE if replicas else wire.ON_DISK
-            offsets[key] = next((at for at in local if at is not None), otherwise)
-        if wrong_size:
+            offset = next((at for at in local if at is not None), otherwise)
+            places[key] = Place(offset, {replica.size for replica in replicas})
+        return places
+
+    def locate(self, keys: list[str], size: int) -> list[int]:
+        places = self.places(keys)
+        if wrong_size := [key for key, place in places.items() if place.sizes - {size}]:
             self.remove(wrong_size)  # Or it would block the next save for ever.
+        offsets = {key: place.offset for key, place in places.items() if place.sizes <= {size}}
         return [offsets.get(key, wire.MISSING) for key in keys]
 
     def get(

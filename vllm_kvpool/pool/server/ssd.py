@@ -12,9 +12,9 @@ from filelock import FileLock, Timeout
 from vllm_kvpool.config import Size
 from vllm_kvpool.errors import SetupError
 from vllm_kvpool.log import logger
-from vllm_kvpool.pool.buckets import deal_out
 from vllm_kvpool.pool.directory import make_private
-from vllm_kvpool.pool.mooncake_client import OFFLOAD_SECONDS, Offload
+from vllm_kvpool.pool.server.buckets import deal_out
+from vllm_kvpool.pool.server.mooncake_client import OFFLOAD_SECONDS, Offload
 
 MIN_SSD_BYTES = 64 << 20
 MAX_DEFAULT_SSD_BYTES = 256 << 30

@@ -13,10 +13,11 @@ from contextlib import suppress
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.log import logger
 from vllm_kvpool.pool import wire
-from vllm_kvpool.pool.admin import Admin
 from vllm_kvpool.pool.memory import Mapping
-from vllm_kvpool.pool.report import Engine
-from vllm_kvpool.pool.store import Store
+from vllm_kvpool.pool.server.admin import Admin
+from vllm_kvpool.pool.server.prefetch import Prefetcher
+from vllm_kvpool.pool.server.report import Engine
+from vllm_kvpool.pool.server.store import Store
 
 _CLOSE_SECONDS = 1.5
 
@@ -60,8 +61,9 @@ class Engines:
     def __init__(self, store: Store, admin: Admin, on_demand: bool) -> None:
         self._admin = admin
         self._store = store
-        parts = store.segment.parts if store.segment else 0
-        self._greeting = wire.Greeting(wire.VERSION, os.getpid(), on_demand, parts)
+        self._prefetcher = Prefetcher(store)
+        sizes = (store.segment.size, store.segment.part_size) if store.segment else (0, 0)
+        self._greeting = wire.Greeting(wire.VERSION, os.getpid(), on_demand, *sizes)
         self._threads: dict[socket.socket, threading.Thread] = {}
         self._last_seen = time.monotonic()
 
@@ -85,8 +87,10 @@ class Engines:
                 "status": functools.partial(_patiently, conversation, self._admin.status),
                 "clear": functools.partial(_patiently, conversation, self._admin.clear),
                 "exists": caller.exists,
-                "locate": self._store.locate,
-                "remove": self._store.remove,
+                "locate": self._prefetcher.locate,
+                "remove": self._prefetcher.remove,
+                "prefetch": self._prefetcher.prefetch,
+                "is_near": self._prefetcher.is_near,
                 "refresh": self._store.recency.refresh,
             }
             if (file := conversation.receive_file()) is not None:
@@ -126,3 +130,4 @@ class Engines:
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
             thread.join(max(0, deadline - time.monotonic()))
+        self._prefetcher.close()

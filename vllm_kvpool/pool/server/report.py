@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from vllm_kvpool.pool.store import Removal
+from vllm_kvpool.pool.server.store import Removal
 
 
 class Engine(Struct):

@@ -5,6 +5,7 @@ Mooncake's own memory, an engine's checksum notices if a place is reused under i
 """
 
 import itertools
+import mmap
 import threading
 import time
 from contextlib import suppress
@@ -14,7 +15,7 @@ from vllm_kvpool.background import Lane
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool import wire
 from vllm_kvpool.pool.memory import Mapping
-from vllm_kvpool.pool.store import Store
+from vllm_kvpool.pool.server.store import Store
 
 _SHARE_OF_POOL = 8
 _MAX_RING_BYTES = 4 << 30
@@ -28,7 +29,8 @@ _READ_SECONDS = 1.0
 
 
 def choose_ring_bytes(pool_bytes: int, available: int) -> int:
-    return min(pool_bytes // _SHARE_OF_POOL, _MAX_RING_BYTES, available - pool_bytes)
+    size = min(pool_bytes // _SHARE_OF_POOL, _MAX_RING_BYTES, available - pool_bytes)
+    return size - size % mmap.PAGESIZE
 
 
 @dataclass
@@ -44,7 +46,8 @@ class Prefetcher:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._offset, self._size = store.segment.ring if store.segment else (0, 0)
+        self._offset = store.segment.size if store.segment else 0
+        self._size = store.segment.ring_size if store.segment else 0
         self._ring: Mapping | None = None
         self._head = 0
         self._lock = threading.Lock()
@@ -99,7 +102,8 @@ class Prefetcher:
         """False if the ring is full."""
         with self._lock:
             keys = list(itertools.islice(self._waiting, _BATCH_KEYS))
-        sizes = self._store.sizes_of_far(keys)
+        far = {key: place for key, place in self._store.places(keys).items() if place.offset < 0}
+        sizes = {key: max(far[key].sizes or [self._store.size_of(key)]) for key in far}
         with self._lock:
             now = time.monotonic()
             for key in keys:

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from vllm_kvpool.errors import PoolError
-from vllm_kvpool.pool.report import Engine
+from vllm_kvpool.pool.server.report import Engine
 
 _MAX_DEPARTED = 16
 _MAX_NAMESPACES = 1024

@@ -12,13 +12,13 @@ import msgspec
 
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.keys.token_database import KEY_ROOT
-from vllm_kvpool.pool.board import ROUND_SECONDS, Board
-from vllm_kvpool.pool.janitor import Janitor
-from vllm_kvpool.pool.master import Master
-from vllm_kvpool.pool.report import Disk, Host, Report, Usage
-from vllm_kvpool.pool.roster import Roster
-from vllm_kvpool.pool.ssd import Ssd
-from vllm_kvpool.pool.store import Removal, Store
+from vllm_kvpool.pool.server.board import ROUND_SECONDS, Board
+from vllm_kvpool.pool.server.janitor import Janitor
+from vllm_kvpool.pool.server.master import Master
+from vllm_kvpool.pool.server.report import Disk, Host, Report, Usage
+from vllm_kvpool.pool.server.roster import Roster
+from vllm_kvpool.pool.server.ssd import Ssd
+from vllm_kvpool.pool.server.store import Removal, Store
 
 _SECOND_LOOK_SECONDS = 0.05
 _MAX_REMOVALS = 64

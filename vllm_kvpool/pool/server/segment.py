@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool.memory import create_memory_file, populate
-from vllm_kvpool.pool.mooncake_client import MooncakeClient, Replica
+from vllm_kvpool.pool.server.mooncake_client import MooncakeClient, Replica
 
 _NAME = "kvpool-segment"
 _PART_ALIGNMENT = 2 << 20
@@ -36,11 +36,12 @@ def _mooncake_mappings() -> list[_Mapped]:
 class Segment:
     """Each owner mounts an equal part, since a client copies fast only into its own memory."""
 
-    def __init__(self, size: int, owners: Sequence[MooncakeClient]) -> None:
-        self.parts = len(owners)
-        part = size // self.parts // _PART_ALIGNMENT * _PART_ALIGNMENT
-        self.size = part * self.parts
-        self.file = create_memory_file(_NAME, self.size)
+    def __init__(self, size: int, ring_size: int, owners: Sequence[MooncakeClient]) -> None:
+        part = self.part_size = size // len(owners) // _PART_ALIGNMENT * _PART_ALIGNMENT
+        self.size = part * len(owners)
+        self.ring_size = ring_size
+        """For prefetched chunks, after the parts. It takes memory only on a host with engines."""
+        self.file = create_memory_file(_NAME, self.size + ring_size)
         for index, owner in enumerate(owners):
             owner.mount(self.file, index * part, part)
         self._mappings = _mooncake_mappings()

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool import wire
-from vllm_kvpool.pool.mooncake_client import OK, SETTLED_FAILURES, MooncakeClient
+from vllm_kvpool.pool.server.mooncake_client import OK, SETTLED_FAILURES, MooncakeClient
 
 # A batch moves in pieces, so that a slow link can be told from a dead one.
 _PIECE_BYTES = 16 << 20

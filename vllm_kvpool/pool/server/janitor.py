@@ -11,11 +11,11 @@ from contextlib import suppress
 
 from vllm_kvpool.background import Lane
 from vllm_kvpool.errors import PoolError
-from vllm_kvpool.pool.buckets import Bucket, buckets_in
-from vllm_kvpool.pool.mooncake_client import MAX_OFFLOAD_BYTES
-from vllm_kvpool.pool.scratch import Scratch
-from vllm_kvpool.pool.ssd import Ssd
-from vllm_kvpool.pool.store import Removal, Store
+from vllm_kvpool.pool.server.buckets import Bucket, buckets_in
+from vllm_kvpool.pool.server.mooncake_client import MAX_OFFLOAD_BYTES
+from vllm_kvpool.pool.server.scratch import Scratch
+from vllm_kvpool.pool.server.ssd import Ssd
+from vllm_kvpool.pool.server.store import Removal, Store
 
 _CHECK_SECONDS = 2
 _MAX_VACANT = 8192

@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from vllm_kvpool.errors import PoolError, SetupError
 from vllm_kvpool.log import logger
 from vllm_kvpool.pool.network import LOOPBACK, free_ports, own_address_toward
-from vllm_kvpool.pool.report import Usage
+from vllm_kvpool.pool.server.report import Usage
 
 _PR_SET_PDEATHSIG = 1
 _START_SECONDS = 20

@@ -4,7 +4,7 @@ import ctypes
 
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool.memory import Mapping, create_memory_file
-from vllm_kvpool.pool.store import Store
+from vllm_kvpool.pool.server.store import Store
 
 
 class Scratch:

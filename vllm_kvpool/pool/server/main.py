@@ -19,18 +19,19 @@ from typing import NoReturn
 from filelock import FileLock, Timeout
 
 from vllm_kvpool.config import ServerSettings, Size
-from vllm_kvpool.errors import PoolError, SetupError
+from vllm_kvpool.errors import PoolError
 from vllm_kvpool.log import logger
 from vllm_kvpool.pool import network
-from vllm_kvpool.pool.admin import Admin
 from vllm_kvpool.pool.directory import ServerFiles, resolve_address
-from vllm_kvpool.pool.engines import Engines
-from vllm_kvpool.pool.fence import Fence
-from vllm_kvpool.pool.master import Master
 from vllm_kvpool.pool.memory import available_bytes, choose_pool_bytes
-from vllm_kvpool.pool.mooncake_client import expect_hosts_to_restart, import_mooncake
-from vllm_kvpool.pool.ssd import Ssd
-from vllm_kvpool.pool.store import FencedStore, Store
+from vllm_kvpool.pool.server.admin import Admin
+from vllm_kvpool.pool.server.engines import Engines
+from vllm_kvpool.pool.server.fence import Fence
+from vllm_kvpool.pool.server.master import Master
+from vllm_kvpool.pool.server.mooncake_client import expect_hosts_to_restart, import_mooncake
+from vllm_kvpool.pool.server.prefetch import choose_ring_bytes
+from vllm_kvpool.pool.server.ssd import Ssd
+from vllm_kvpool.pool.server.store import FencedStore, Store
 
 _TICK_SECONDS = 0.2
 _HANDOVER_SECONDS = 3
@@ -44,9 +45,7 @@ def serve(settings: ServerSettings, on_ready: Callable[[], object]) -> NoReturn:
     files = ServerFiles(settings.listen or settings.master_server_address)
     ssd = None
     if settings.ssd is not None:
-        if settings.pool_size == 0:
-            raise SetupError("ssd needs a pool_size above 0: chunks reach it through memory")
-        ssd = Ssd(settings.ssd.absolute(), settings.ssd_size, settings.in_cluster())
+        ssd = Ssd(settings.ssd, settings.ssd_size, settings.in_cluster())
     os.chdir("/")
     with ExitStack() as stack:
         stack.callback(_take_over(files).release)
@@ -124,7 +123,8 @@ def _trim(log: Path) -> None:
 def _join_mooncake(
     settings: ServerSettings, is_fenced: bool, ssd: Ssd | None, stack: ExitStack
 ) -> tuple[Store, Master | None]:
-    size = choose_pool_bytes(settings.pool_size, available_bytes())
+    size = choose_pool_bytes(settings.pool_size, available := available_bytes())
+    ring_size = choose_ring_bytes(size, available) if settings.in_cluster() or ssd else 0
     if settings.in_cluster() and settings.protocol == "tcp":
         expect_hosts_to_restart()
     import_mooncake()
@@ -136,7 +136,7 @@ def _join_mooncake(
     else:
         address = resolve_address(settings.master_server_address)
     store_type = FencedStore if is_fenced else Store
-    store = store_type(settings, network.own_address_toward(address), address, size, ssd)
+    store = store_type(settings, network.own_address_toward(address), address, size, ring_size, ssd)
     if master is None:
         stack.callback(store.close)
     if settings.in_cluster() and ipaddress.ip_address(address[0]).is_loopback:
