@@ -2,6 +2,7 @@ import logging
 import threading
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -66,14 +67,15 @@ def hold():
 
 
 @pytest.fixture
-def log(caplog):
-    """vLLM keeps its records from the root logger, and drops our handlers when it configures it."""
+def log():
+    """Our lines, each once. A filter, since vLLM drops our handlers when it configures logging."""
+    seen = SimpleNamespace(text="")
 
     def capture(record):
-        caplog.handler.handle(record)
+        seen.text += f"{record.getMessage()}\n"
         return True
 
     logger = logging.getLogger("vllm.kvpool")
     logger.addFilter(capture)
-    yield caplog
+    yield seen
     logger.removeFilter(capture)

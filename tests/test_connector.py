@@ -20,8 +20,8 @@ from tests.support.checkpoints import prompt
 from tests.support.modes import both_modes
 from vllm_kvpool.connector import KVPoolConnector
 from vllm_kvpool.errors import SetupError
-from vllm_kvpool.jobs import WorkerReport
-from vllm_kvpool.metrics import _MEANINGS
+from vllm_kvpool.jobs import LoadEnd, WorkerReport
+from vllm_kvpool.metrics import COUNTERS
 
 
 def answer(rig, request, local_tokens=0):
@@ -81,7 +81,7 @@ def test_only_an_allocation_with_external_tokens_starts_a_load(make_rig):
     assert worker.get_transfer_results(set()).finished_recving == {request.request_id}
     assert worker.get_transfer_results(set()).finished_recving == set()
     assert worker.get_block_ids_with_load_errors() == set()
-    assert worker.build_connector_worker_meta().ended_loads == [(load.id, 3 * BLOCK)]
+    assert worker.build_connector_worker_meta().ended_loads == [LoadEnd(load.id, 3 * BLOCK)]
     assert worker.build_connector_worker_meta() is None
 
 
@@ -108,6 +108,9 @@ def test_stats_give_what_is_new(make_rig):
     rig.run(prompt(70, seed=1))
     second = KVPoolConnector.build_kv_connector_stats(rig.worker.get_kv_connector_stats().data)
     assert first.aggregate(second).reduce() == {
+        "longest_save_seconds": round(
+            max(first.data["save_seconds"] + second.data["save_seconds"]), 4
+        ),
         "saved_bytes": 3 * rig.object_bytes,
         "saved_tokens": 192,
     }
@@ -121,7 +124,7 @@ def test_every_count_is_a_prometheus_counter(make_rig):
     assert REGISTRY.get_sample_value("vllm:kvpool_saved_tokens_total", {"engine": "0"}) == 128
     source = "".join(file.read_text() for file in Path(vllm_kvpool.__file__).parent.rglob("*.py"))
     calls = re.findall(r"_counters\.add\((.*?)\)\n", source, re.DOTALL)
-    assert set(re.findall(r"(\w+)=", " ".join(calls))) == set(_MEANINGS)
+    assert set(re.findall(r"(\w+)=", " ".join(calls))) == set(COUNTERS)
 
 
 def test_a_bad_option_is_reported_before_the_model_loads():

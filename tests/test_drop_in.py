@@ -75,7 +75,7 @@ def read(**extra_config):
 
 def pool_bytes(master):
     with pools.connect(master) as session:
-        return session.segment.size
+        return session.greeting.pool_bytes
 
 
 def test_a_mooncake_store_deployment_hits_within_its_tenant(make_rig, save, master, log):

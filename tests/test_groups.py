@@ -152,7 +152,7 @@ def test_a_hand_off_resumes_at_the_last_boundary(make_rig, shape):
 
 def test_options_that_a_hybrid_cannot_follow_are_noted_once(make_rig, log):
     rig = make_rig(shape=HYBRIDS["state"], load_async=False, chunk_size=4 * BLOCK)
-    said = " ".join(record.message for record in set(log.records))
+    said = log.text
     assert said.count("loading asynchronously") == said.count("chunk_size is not used") == 1
     assert rig.connector.may_load_async(None) and rig.catalog.chunk_size == BLOCK
 

@@ -13,6 +13,7 @@ from tests.support.checkpoints import prompt
 from tests.support.forward import SAMPLED_TOKEN
 from tests.support.modes import both_modes
 from tests.support.rig import CHUNK
+from vllm_kvpool.jobs import SlowRates
 
 TO_DECODE = {"do_remote_decode": True}
 LENGTHS = [2, 20, 31, 32, 33, 34, 63, 64, 65, 66, 96, 97, 127, 128, 129, 700]
@@ -158,7 +159,7 @@ def test_beside_another_connector_hand_offs_are_left_alone(make_rig, monkeypatch
 
 def test_a_hand_off_is_never_declined(make_rig):
     prefill, decode = make_rig(role="kv_producer"), make_rig(role="kv_consumer", load_policy="auto")
-    decode.planner._hits.policy.take_rate(1.0)
+    decode.planner._hits.policy.take_rates(SlowRates(near=1.0))
     assert hand_off(prefill, decode, prompt(300)).computed == 1
 
 

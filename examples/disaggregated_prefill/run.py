@@ -82,8 +82,8 @@ def ask(
 
 def loaded_tokens(url: str) -> int:
     metrics = httpx.get(f"{url}/metrics").text
-    (count,) = re.findall(r"^vllm:kvpool_loaded_tokens_total.* (.*)$", metrics, re.MULTILINE)
-    return int(float(count))
+    by_source = re.findall(r"^vllm:kvpool_loaded_tokens_total.* (.*)$", metrics, re.MULTILINE)
+    return int(sum(map(float, by_source)))
 
 
 def await_server(client: openai.OpenAI, process: subprocess.Popen[bytes], log: Path) -> None:
