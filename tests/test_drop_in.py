@@ -90,6 +90,9 @@ def test_a_mooncake_store_deployment_hits_within_its_tenant(make_rig, save, mast
     assert engine("b", "kv_consumer").run(prompt(257)).computed == 257
     assert engine("default", "kv_consumer").run(prompt(257)).computed == 257
     assert pool_bytes(master) == 64 << 20
+    save(**STORE_FILE, master_server_address=master, tenant_id="a")
+    cleared = subprocess.check_output([*pools.KVPOOL, "clear", "--cache-prefix="], text=True)
+    assert cleared == "Removed 4 chunks.\n"
 
 
 def test_an_ascend_deployment_hits_under_its_overrides(make_rig, save, master, monkeypatch):
@@ -267,3 +270,10 @@ def test_a_bad_variable_is_named(save, monkeypatch):
 def test_a_bad_key_of_theirs_is_named(keys, message):
     with pytest.raises(SetupError, match=f"^kv_connector_extra_config: .*{message}"):
         read(**keys)
+
+
+def test_a_consumer_that_neither_loads_nor_saves_still_serves(make_rig):
+    make_rig().run(prompt(257))
+    rig = make_rig(role="kv_consumer", enable_lookup=False)
+    assert [rig.run(prompt(257, seed)).computed for seed in range(2)] == [257, 257]
+    assert not rig.totals

@@ -17,7 +17,7 @@ LAYERS = [f"model.layers.{index}.attn" for index in range(3)]
 @pytest.fixture
 def make_loader(make_rig, monkeypatch):
     """An engine that has watched one prefill, and so knows which of its layers wait."""
-    monkeypatch.setattr("vllm_kvpool.worker.layerwise._MIN_STAGE_BYTES", 0)
+    monkeypatch.setattr("vllm_kvpool.worker.stages._MIN_STAGE_BYTES", 0)
     monkeypatch.setattr("vllm_kvpool.scheduler.lookup._WAIT_SECONDS_PER_STEP", 5)
 
     def make(unhooked=(), **options):
@@ -59,7 +59,7 @@ def test_small_layers_share_a_stage(make_rig, make_loader, monkeypatch):
     make_rig().run(prompt(300))
     rig = make_loader()
     two_layers = 4 * rig.format.payload_bytes * 2 // 3
-    monkeypatch.setattr("vllm_kvpool.worker.layerwise._MIN_STAGE_BYTES", two_layers)
+    monkeypatch.setattr("vllm_kvpool.worker.stages._MIN_STAGE_BYTES", two_layers)
     assert rig.run(prompt(300)).computed == 300 - 256 and rig.stages == [[8, 4]]
 
 
@@ -141,3 +141,25 @@ def test_a_hybrid_loads_asynchronously_and_says_so(make_rig, log):
     rig.run(prompt(300))
     rig.forget_local_cache()
     assert rig.run(prompt(300)).computed < 300 and "loading asynchronously" in log.text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [2, 64], ids=["small-pages", "large-pages"])
+@pytest.mark.parametrize("waits", [True, False], ids=["with-event", "control-without"])
+def test_a_layer_waits_on_the_device_for_a_copy_that_is_late(make_rig, make_loader, heads, waits):
+    make_rig(shape=Shape(heads=heads)).run(prompt(300))
+    rig = make_loader(shape=Shape(heads=heads))
+    stream = rig.runner._loader._stream
+
+    def delay_the_copy():
+        for each in (stream._stage_link, *(slot.stream for slot in stream._slots)):
+            with torch.cuda.stream(each):
+                torch.cuda._sleep(1_000_000_000)  # About half a second.
+
+    rig.before_next_load(delay_the_copy)
+    if waits:
+        assert rig.run(prompt(300)).computed == 300 - 256
+    else:
+        rig.runner._device.hold_model_until = lambda marker: None
+        with pytest.raises(AssertionError, match="wrong KV"):
+            rig.run(prompt(300))

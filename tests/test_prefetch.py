@@ -134,3 +134,37 @@ def test_a_lookup_begins_on_arrival_and_an_old_answer_is_not_trusted(make_rig):
     rig.abort(blocker.request)
     rig.finish()
     assert outcome.computed == 44
+
+
+def test_a_chunk_that_every_request_wants_does_not_stop_the_ring(master, elsewhere):
+    shared, *keys = elsewhere(lambda: chunks.save("kvpool/far/", 4, master))
+    pools.serve(f"--master-server-address={master}", pool_size=8 * 2 * chunks.SIZE)
+    with pools.connect(master, chunks.SIZE) as session:
+        for key in keys:
+
+            def is_near(key=key):
+                session.prefetch([shared, key])
+                return all(session.is_near([shared, key]))
+
+            pools.wait_until(is_near, pause=0.1)
+            session.locate([key], chunks.SIZE)
+        (offset,) = session.locate([key], chunks.SIZE)
+        ctypes.memset(session.segment.address + offset, 7, chunks.SIZE)
+        assert session.get([key], chunks.SIZE) == [True]
+        assert ctypes.string_at(session.staging_address, 2) == b"\7\7", "not from the ring"
+
+
+def test_a_request_that_waits_for_blocks_hears_of_a_new_hit(make_rig):
+    rig, writer = make_rig(blocks=34), make_rig()
+    blocker = rig.add(prompt(800, seed=99), max_tokens=150)
+    rig.step_until(lambda: blocker.tokens)
+    outcome = rig.add(prompt(300))
+    progress = rig.planner._requests[outcome.request.request_id]
+    rig.step_until(lambda: progress.offer.looked_up)
+    writer.run(prompt(300))
+    time.sleep(1)
+    rig.step()
+    progress.lookup.found.result(30)
+    rig.abort(blocker.request)
+    rig.finish()
+    assert outcome.computed == 44

@@ -2,12 +2,14 @@
 
 import threading
 
+from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 from vllm.v1.request import RequestStatus
 
 from tests.support import pools
 from tests.support.caches import BLOCK
 from tests.support.checkpoints import prompt
 from tests.support.rig import CHUNK
+from vllm_kvpool.pool.client import Session
 
 
 def saved_ranges(rig):
@@ -142,3 +144,19 @@ def test_blocks_are_free_once_they_are_copied_out(make_rig):
     may_put.set()
     rig.finish()
     assert rig.run(prompt(300)).computed == 300 - 256
+
+
+def test_only_what_was_stored_is_announced(make_rig, monkeypatch):
+    rig, announced = make_rig(engine={"max_num_batched_tokens": 160}), []
+    manager, take_events = rig.scheduler.kv_cache_manager, rig.connector.take_events
+    manager.block_pool.enable_kv_cache_events = True
+    monkeypatch.setattr(manager, "take_events", list)
+    monkeypatch.setattr(rig.connector, "take_events", lambda: announced.extend(take_events()) or ())
+    hashes = rig.run(prompt(300)).request.block_hashes
+    first, second = announced
+    assert first.token_ids + second.token_ids == prompt(300)[:256]
+    assert first.block_hashes + second.block_hashes == [*map(maybe_convert_block_hash, hashes[:8])]
+    assert (first.parent_block_hash, second.parent_block_hash) == (None, first.block_hashes[-1])
+    monkeypatch.setattr(Session, "put", lambda _, keys, *rest: [False] * len(keys))
+    rig.run(prompt(300, seed=1))
+    assert len(announced) == 2

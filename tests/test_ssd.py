@@ -149,14 +149,18 @@ def test_the_size_is_a_limit_also_in_a_pool_that_an_engine_starts(disk):
     assert 50 <= len(buckets(disk)) < 64 and not buckets(disk).keys() >= set(first)
 
 
-def test_a_directory_serves_one_server_and_one_kind_of_pool(pool_dir, disk, tmp_path):
+def test_a_directory_serves_one_server_and_one_pool(pool_dir, disk, tmp_path):
     serve(disk)
     await_disk(disk, keys := save("private", 1))
     call = pools.serve_call(f"--ssd={disk}", directory=tmp_path / "other")
     second = subprocess.run(**call, capture_output=True, text=True, timeout=60)
     assert second.returncode == 2 and "another pool server keeps its chunks" in second.stderr
     pools.stop_all(pool_dir)
-    assert intact(keys, pools.serve_cluster(pool_dir, f"--ssd={disk}")) == [False]
+    for _ in ("a cluster", "another"):
+        master = pools.serve_cluster(pool_dir, f"--ssd={disk}")
+        assert not any(intact(keys, master))
+        await_disk(disk, keys := save(master, 1, master))
+        pools.stop_all(pool_dir)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ from vllm_kvpool.log import logger
 T = TypeVar("T")
 _Job = tuple[Callable[[], Any], Future[Any]]
 
-_UPKEEP_SECONDS = 0.25
 # vLLM kills an engine five seconds after asking it to stop.
 _FLUSH_SECONDS = 4.0
 
@@ -23,11 +22,18 @@ _FLUSH_SECONDS = 4.0
 class Lane:
     """Whatever `upkeep`, `cleanup` and the tasks share needs no lock: one thread runs them all.
 
-    `upkeep` runs a few times a second unless tasks wait, and returns True to run again at once.
+    `upkeep` runs every so many `seconds` unless tasks wait, and returns True to run again at once.
     """
 
-    def __init__(self, name: str, upkeep: Callable[[], object], cleanup: Callable[[], object]):
+    def __init__(
+        self,
+        name: str,
+        upkeep: Callable[[], object] = lambda: None,
+        cleanup: Callable[[], object] = lambda: None,
+        seconds: float = 0.25,
+    ) -> None:
         self._upkeep = upkeep
+        self._seconds = seconds
         self._cleanup = cleanup
         self._is_closed = False
         self._tasks: queue.PriorityQueue[tuple[bool, int, _Job | None]] = queue.PriorityQueue()
@@ -63,7 +69,7 @@ class Lane:
             try:
                 *_, item = self._tasks.get(timeout=max(0, upkeep_at - time.monotonic()))
             except queue.Empty:
-                upkeep_at = 0 if self._attempt(self._upkeep) else time.monotonic() + _UPKEEP_SECONDS
+                upkeep_at = 0 if self._attempt(self._upkeep) else time.monotonic() + self._seconds
                 continue
             if item is None:
                 self._attempt(self._cleanup)

@@ -78,7 +78,7 @@ def _engine_reasons(config: VllmConfig, settings: ConnectorSettings) -> Iterator
         yield "prefill context parallelism (its shards are not known)"
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         yield "the external launcher (each rank's scheduler would get its own answers)"
-    if parallel.nnodes_within_dp > 1 and settings.master_server_address is None:
+    if not compat.is_on_one_host(config) and settings.master_server_address is None:
         yield "an engine on several hosts with a pool on each (set master_server_address)"
     algorithm = config.cache_config.prefix_caching_hash_algo
     if not algorithm.startswith("sha256") and "PYTHONHASHSEED" not in os.environ:

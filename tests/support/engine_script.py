@@ -10,6 +10,8 @@ from vllm import LLM, SamplingParams
 from vllm.config import KVTransferConfig, PoolerConfig
 from vllm.lora.request import LoRARequest
 
+_GATE_COUNTS = []
+
 
 def _scheduler(llm):
     return llm.llm_engine.engine_core.engine_core.scheduler
@@ -101,15 +103,14 @@ def swap_layers_on_load(llm):
 
 def count_gates(llm):
     """Of each load by layer since the first call."""
-    from vllm_kvpool.worker.layerwise import Gates
+    from vllm_kvpool.worker import intake, stages
 
-    if not hasattr(Gates, "counts"):
-        Gates.counts, copy_in_turn = [], Gates.copy_in_turn
-        Gates.copy_in_turn = lambda self, *arguments: (
-            Gates.counts.append(len(self.markers)),
-            copy_in_turn(self, *arguments),
-        )[1]
-    return list(Gates.counts)
+    def copy_in_turn(copies, layers, gates, start):
+        _GATE_COUNTS.append(len(gates.markers))
+        return stages.copy_in_turn(copies, layers, gates, start)
+
+    intake.copy_in_turn = copy_in_turn
+    return list(_GATE_COUNTS)
 
 
 def sleep(llm, level):

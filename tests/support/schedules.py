@@ -28,7 +28,7 @@ from tests.support.forward import SAMPLED_TOKEN
 from tests.support.rig import Rig
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool.client import Session
-from vllm_kvpool.worker.layerwise import Gates
+from vllm_kvpool.worker import stages
 
 MAX_STEPS_TO_FINISH = 10_000
 PARAMETERS = [None, "text", {"cache_salt": "a"}, *[{"do_remote_decode": True}] * 2]
@@ -163,7 +163,7 @@ class Schedule:
                     next(lane for lane in loaders if lane.tasks).run_next()
                 return super().result()
 
-        ticks, real_copy_in_turn = itertools.count(), Gates.copy_in_turn
+        ticks, real_copy_in_turn = itertools.count(), stages.copy_in_turn
         real_call, self._may_fail = Session._call, False
         for name, value in {
             "worker.mover.Lane": make_lane,
@@ -171,8 +171,9 @@ class Schedule:
             "scheduler.lookup._WAIT_SECONDS_PER_STEP": 0,
             "scheduler.lookup._DEADLINE_SECONDS": 1e9,
             "scheduler.hits._FRESH_SECONDS": self.random.choice([-1, 1e9]),
-            "worker.layerwise._MIN_STAGE_BYTES": 0,
-            "worker.layerwise.Gates.copy_in_turn": copy_in_turn,
+            "scheduler.hits._RENEW_SECONDS": self.random.choice([-1, 1e9, 1e9]),
+            "worker.stages._MIN_STAGE_BYTES": 0,
+            "worker.intake.copy_in_turn": copy_in_turn,
             "worker.layerwise.Future": SteppedFuture,
             "worker.open_loads.wait": wait,
             "worker.runner._IDLE_WAIT_SECONDS": 0,

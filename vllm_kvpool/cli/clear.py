@@ -9,8 +9,8 @@ import os
 import sys
 from typing import Any
 
-from vllm_kvpool.cli.finding import add_cluster_options, connect, find_pool
-from vllm_kvpool.config import PoolSettings
+from vllm_kvpool.cli.finding import add_cluster_options, connect, find_pool, read_settings
+from vllm_kvpool.config import ConnectorSettings
 from vllm_kvpool.errors import PoolError, SetupError
 from vllm_kvpool.keys.token_database import KEY_ROOT, key_prefix
 
@@ -25,9 +25,11 @@ def add_options(command: argparse.ArgumentParser) -> None:
 def run(options: dict[str, Any]) -> None:
     model, cache_prefix = options.pop("model", None), options.pop("cache_prefix", None)
     is_confirmed = options.pop("yes", False)
-    with find_pool(PoolSettings.parse(options)) as files:
+    if cache_prefix is not None:  # With the file's tenant, as an engine has it.
+        cache_prefix = ConnectorSettings.read({"cache_prefix": cache_prefix})[0].cache_prefix
+    with find_pool(settings := read_settings(options)) as files:
         if model is None and cache_prefix is None and not is_confirmed:
-            _confirm(options.get("master_server_address") or str(files.directory))
+            _confirm(settings.master_server_address or str(files.directory))
         prefixes = [KEY_ROOT if cache_prefix is None else key_prefix(cache_prefix)]
         with connect(files) as session:
             if model is not None:

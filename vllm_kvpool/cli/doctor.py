@@ -14,7 +14,13 @@ from typing import Any
 
 from vllm_kvpool.cli import checks
 from vllm_kvpool.cli.checks import Failure
-from vllm_kvpool.cli.finding import add_cluster_options, connect, find_pool, temporary_server
+from vllm_kvpool.cli.finding import (
+    add_cluster_options,
+    connect,
+    find_pool,
+    read_settings,
+    temporary_server,
+)
 from vllm_kvpool.config import PoolSettings
 from vllm_kvpool.errors import PoolError, ServerGoneError, SetupError
 from vllm_kvpool.pool.client import Session
@@ -86,7 +92,7 @@ _CHECKS: list[tuple[str, Callable[[PoolSettings], str], str]] = [
 
 
 def run(options: dict[str, Any]) -> None:
-    settings = PoolSettings.parse(options)
+    settings = read_settings(options)
     failures = 0
     for name, check, general_fix in _CHECKS:
         try:

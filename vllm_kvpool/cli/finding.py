@@ -8,8 +8,9 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from vllm_kvpool.config import PoolSettings, Size
+from vllm_kvpool.config import ConnectorSettings, PoolSettings, Size
 from vllm_kvpool.errors import ServerGoneError
 from vllm_kvpool.pool.client import Session
 from vllm_kvpool.pool.directory import ServerFiles
@@ -30,6 +31,15 @@ def add_cluster_options(command: argparse.ArgumentParser) -> argparse._MutuallyE
     cluster.add_argument("--device-name", help="RDMA devices, such as mlx5_0,mlx5_1")
     cluster.add_argument("--metadata-server", help="the cluster's, if not P2PHANDSHAKE")
     return master
+
+
+def read_settings(flags: dict[str, Any]) -> PoolSettings:
+    """Without a master's address, the pool is the one that an engine started here would use."""
+    if "master_server_address" in flags:
+        return PoolSettings.parse(flags)
+    engines, _ = ConnectorSettings.read({})
+    cluster = {"master_server_address", "protocol", "device_name", "metadata_server"}
+    return PoolSettings.parse(engines.model_dump(include=cluster) | flags)
 
 
 @contextmanager

@@ -11,8 +11,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_kvpool.cli.finding import add_cluster_options, connect, find_pool
-from vllm_kvpool.config import PoolSettings, Size
+from vllm_kvpool.cli.finding import add_cluster_options, connect, find_pool, read_settings
+from vllm_kvpool.config import Size
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool.directory import ServerFiles
 
@@ -43,7 +43,7 @@ def add_options(command: argparse.ArgumentParser) -> None:
 
 def run(options: dict[str, Any]) -> None:
     as_json, pause = options.pop("json", False), options.pop("watch", None)
-    with find_pool(PoolSettings.parse(options)) as files:
+    with find_pool(read_settings(options)) as files:
         while True:
             try:
                 status = _read(files)

@@ -28,6 +28,11 @@ def own_place() -> Place:
     return Place(distributed.get_pp_group().rank_in_group, distributed.get_tp_group().rank_in_group)
 
 
+def is_on_one_host(config: VllmConfig) -> bool:
+    """Whether the scheduler and all its workers have the same pool server."""
+    return bool(config.parallel_config.nnodes_within_dp == 1)
+
+
 class Lookahead(NamedTuple):
     """A drafter's KV for a token depends on the tokens after it, so a key must cover those."""
 
@@ -131,19 +136,22 @@ def outer_transfer_config(own: KVTransferConfig) -> KVTransferConfig | None:
 
 def describe_blocks(manager: Any, request: Request, group: int, size: int, blocks: range) -> Any:
     """The `BlockStored` event that vLLM would publish for these blocks of its own cache."""
-    pool = manager.block_pool
-    waiting, pool.kv_event_queue = pool.kv_event_queue, []
-    try:
-        pool.emit_cached_block_events(request, blocks.stop, size, group)
-        (event,) = manager.take_events()
-    finally:
-        pool.kv_event_queue = waiting
-    # It makes them only from the first block on.
-    event.parent_block_hash = event.block_hashes[blocks.start - 1] if blocks.start else None
-    event.token_ids = event.token_ids[blocks.start * size :]
-    for name in ("block_hashes", "extra_keys", "lookahead_token_ids"):
-        if by_block := getattr(event, name, None):
-            setattr(event, name, by_block[blocks.start :])
+    pool, starts = manager.block_pool, range(blocks.start * size, blocks.stop * size, size)
+    own = request.block_hashes[size // pool.hash_block_size - 1 :: size // pool.hash_block_size]
+    convert = kv_cache_utils.maybe_convert_block_hash
+    hashes = [convert(own[block]) for block in blocks]
+    parent = convert(own[blocks.start - 1]) if blocks.start else None
+    extra_keys_of, newer = kv_cache_utils.generate_block_hash_extra_keys, []
+    if HAS_GROUP_MANAGERS:
+        ahead = [pool.get_lookahead_token_ids(request, start + size) for start in starts]
+        extra_keys_of = pool.generate_event_extra_keys
+        newer = [ahead if pool.num_hash_lookahead_tokens else None]
+    extra_keys = [extra_keys_of(request, start, start + size, 0)[0] for start in starts]
+    event = pool._build_block_stored_event(
+        request, hashes, parent, starts.start, starts.stop, size, group, extra_keys, *newer
+    )
+    kind, window = manager.kv_cache_event_metadata[group]
+    event.kv_cache_spec_kind, event.kv_cache_spec_sliding_window = kind, window
     return event
 
 

@@ -43,6 +43,9 @@ class Stage(NamedTuple):
     """Gets a marker for their end, as soon as the model can wait for that."""
 
 
+StartCopy = Callable[[Copy, Sequence[Stage]], Callable[[], Words]]
+
+
 class CopyStream(Protocol):
     """Runs the copies of one thread, apart from the model's work."""
 

@@ -20,6 +20,11 @@ _MAX_PROGRAMS_BESIDE_MODEL = 16
 _PROGRAMS_ALONE = 128
 
 
+def _programs_beside_model(runs: Words) -> int:
+    tile_bytes = min(int(runs[:, device.PAGE_BYTES].max()), triton_kernel.TILE_BYTES)
+    return min(_BYTES_IN_FLIGHT // tile_bytes, _MAX_PROGRAMS_BESIDE_MODEL)
+
+
 class _Slot:
     """A CUDA stream, and room for the table of its copy."""
 
@@ -28,13 +33,14 @@ class _Slot:
         self._allocate(words)
 
     def _allocate(self, words: int) -> None:
-        self._on_host = torch.empty(words, dtype=torch.uint64, device="cpu", pin_memory=True)
+        on_host = torch.empty(words, dtype=torch.uint64, device="cpu", pin_memory=True)
         with torch.cuda.stream(self.stream):  # So it is no memory that the model has yet to leave.
-            self._on_device = torch.empty(words, dtype=torch.uint64, device=self.stream.device)
+            on_device = torch.empty(words, dtype=torch.uint64, device=self.stream.device)
+        self._on_host, self._on_device = on_host, on_device
 
     def tables(self, words: int) -> tuple[torch.Tensor, torch.Tensor]:
         if words > len(self._on_host):
-            self._allocate(2 * words)
+            self._allocate(words + words // 2)
         return self._on_host[:words], self._on_device[:words]
 
 
@@ -62,18 +68,17 @@ class CudaStream:
         # waits for the stages has made them already.
         by_dma = np.zeros(len(runs), bool)
         if model_is_idle or stages:
-            by_dma = dma.suits(copy, self._pinned_starts)
+            by_dma = dma.suits(copy)
             runs[by_dma, device.MODE] = device.CHECK
-        programs = _PROGRAMS_ALONE
-        if not (model_is_idle or by_dma.any()):
-            tile_bytes = min(int(runs[:, device.PAGE_BYTES].max()), triton_kernel.TILE_BYTES)
-            programs = min(_BYTES_IN_FLIGHT // tile_bytes, _MAX_PROGRAMS_BESIDE_MODEL)
 
         def queue(part: slice, link: torch.cuda.Stream) -> None:
             if len(large := copy.runs[part][by_dma[part]]):
-                dma.start(Copy(large, copy.pages), link.cuda_stream)
+                dma.start(Copy(large, copy.pages), self._pinned_starts, link.cuda_stream)
                 if link is not slot.stream:
                     slot.stream.wait_stream(link)
+            # Sums of what has arrived are over too soon to keep anything from the model.
+            is_alone = (model_is_idle and not stages) or 2 * len(large) >= len(by_dma[part])
+            programs = _PROGRAMS_ALONE if is_alone else _programs_beside_model(runs[part])
             triton_kernel.launch(on_device, part, programs)
 
         done = torch.cuda.Event(blocking=not (model_is_idle or stages))  # Spinning notices sooner.

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_kvpool.device import FIRST_PAGE, HOST, PAGE_BYTES, PAGE_COUNT, Copy
+from vllm_kvpool.device import FIRST_PAGE, HOST, PAGE_BYTES, PAGE_COUNT, Copy, Words
 
 # From this size on they are 4 to 12% faster than the kernel, on H100s whose link carries 55 GB/s.
 _MIN_PAGE_BYTES = 128 << 10
@@ -16,29 +16,39 @@ _memcpy_batch = getattr(ctypes.CDLL("libcuda.so.1"), "cuMemcpyBatchAsync", None)
 _IN_STREAM_ORDER = np.array([1, 0, 0, 0, 0, 0], np.int32)  # A CUmemcpyAttributes.
 
 
-def suits(copy: Copy, pinned_starts: Collection[int]) -> NDArray[np.bool_]:
+def suits(copy: Copy) -> NDArray[np.bool_]:
     """Which runs of a load they should move."""
-    host, first, count, size = copy.runs[:, [HOST, FIRST_PAGE, PAGE_COUNT, PAGE_BYTES]].T
+    first, count, size = copy.runs[:, [FIRST_PAGE, PAGE_COUNT, PAGE_BYTES]].T
     chosen: NDArray[np.bool_] = (size >= _MIN_PAGE_BYTES) & (_memcpy_batch is not None)
     if chosen.any():
-        # The driver refuses a page that lies across two separately pinned ranges.
-        starts = np.sort(np.array(list(pinned_starts), np.uint64))
-        chosen &= starts.searchsorted(host, "right") == starts.searchsorted(host + count * size)
         unwanted = np.flatnonzero(copy.pages == 0).astype(np.uint64)
         chosen &= unwanted.searchsorted(first) == unwanted.searchsorted(first + count)
     return chosen
 
 
-def start(copy: Copy, stream_handle: int) -> None:
-    assert _memcpy_batch is not None
+def _pieces(copy: Copy, pinned_starts: Collection[int]) -> Words:
+    """Rows of targets, sources and sizes. The driver refuses a piece in two pinned ranges."""
     counts = copy.runs[:, PAGE_COUNT].astype(np.intp)
     runs = copy.runs.repeat(counts, axis=0)
     in_run = (np.arange(len(runs)) - (counts.cumsum() - counts).repeat(counts)).astype(np.uint64)
-    sizes = np.ascontiguousarray(runs[:, PAGE_BYTES])
+    sizes = runs[:, PAGE_BYTES]
     targets, sources = copy.pages[runs[:, FIRST_PAGE] + in_run], runs[:, HOST] + in_run * sizes
+    rest = np.array([targets, sources, sizes])
+    starts, pieces = np.sort(np.array([*pinned_starts, 2**64 - 1], np.uint64)), []
+    while rest.size:
+        targets, sources, sizes = rest
+        fitting = np.minimum(sizes, starts[starts.searchsorted(sources, "right")] - sources)
+        pieces.append(np.array([targets, sources, fitting]))
+        rest = np.array([targets + fitting, sources + fitting, sizes - fitting])[:, sizes > fitting]
+    return np.hstack(pieces)
+
+
+def start(copy: Copy, pinned_starts: Collection[int], stream_handle: int) -> None:
+    assert _memcpy_batch is not None
+    targets, sources, sizes = np.ascontiguousarray(_pieces(copy, pinned_starts))
     first_row, failed_row = ctypes.c_size_t(0), ctypes.c_size_t()
     status = _memcpy_batch(
-        *(targets.ctypes, sources.ctypes, sizes.ctypes, ctypes.c_size_t(len(runs))),
+        *(targets.ctypes, sources.ctypes, sizes.ctypes, ctypes.c_size_t(len(sizes))),
         *(_IN_STREAM_ORDER.ctypes, ctypes.byref(first_row), ctypes.c_size_t(1)),
         ctypes.byref(failed_row),
         ctypes.c_void_p(stream_handle),

@@ -42,6 +42,11 @@ def populate(address: int, size: int) -> None:
     _libc.madvise(address, size, _MADV_POPULATE_WRITE)
 
 
+def slots_under(offset: int, size: int, slot_size: int) -> range:
+    """The slots that an object overlaps, in memory that is divided into such slots."""
+    return range(offset // slot_size, -(-(offset + size) // slot_size))
+
+
 class Mapping:
     """A memory file from `offset` on, mapped until `close` and, unlike `mmap.mmap`, no sooner."""
 

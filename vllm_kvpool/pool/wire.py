@@ -29,6 +29,7 @@ class Greeting:
     pid: int
     on_demand: bool
     """It exits when idle, so engines may start it again. Otherwise that is up to the operator."""
+    prefetches: bool
     pool_bytes: int
     part_bytes: int
     """The segment is made of such parts, each of which fills from its start."""

@@ -20,7 +20,7 @@ class AdapterNames:
     def __init__(self, lora_config: Any) -> None:
         self._lora_config = lora_config
         self._digests: dict[str, tuple[Future[str | None], float]] = {}
-        self._lane = Lane("kvpool-adapters", lambda: None, lambda: None)
+        self._lane = Lane("kvpool-adapters")
 
     def name(self, request: "Request") -> Adapter | None:
         """None while the files are being read."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from vllm_kvpool.scheduler.pins import BlockPins
+from vllm_kvpool.scheduler.stall import Stall
 
 if TYPE_CHECKING:
     from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -20,7 +21,7 @@ class AsyncLoads:
         self._holders: dict[str, Request] = {}
         self._in_flight: set[str] = set()
         self._pin_jobs: dict[str, int] = {}
-        self._idle_steps = 0
+        self._stall = Stall()
 
     @property
     def any_in_flight(self) -> bool:
@@ -52,8 +53,7 @@ class AsyncLoads:
         One that starts over can need more blocks than its load did, and vLLM then waits for ever
         for those of the loaded requests behind it.
         """
-        self._idle_steps = 0 if is_busy or not self._holders else self._idle_steps + 1
-        if self._idle_steps <= patience_steps:
+        if not self._stall.has_lasted(patience_steps, bool(self._holders) and not is_busy):
             return []
         request_ids = list(self._holders)
         self.undo_all()

@@ -10,11 +10,15 @@ from vllm_kvpool.scheduler import hand_off
 from vllm_kvpool.scheduler.catalog import Catalog
 from vllm_kvpool.scheduler.lookup import Lookup, Lookups
 from vllm_kvpool.scheduler.policy import LoadPolicy
+from vllm_kvpool.scheduler.prefetch import Prefetches
 from vllm_kvpool.scheduler.progress import Offer, Progress
 from vllm_kvpool.scheduler.search import Found, Search
+from vllm_kvpool.scheduler.stall import Stall
 
 # After a longer wait in the queue the pool is asked again, since chunks come and go.
 _FRESH_SECONDS = 0.1
+# At the head of the queue too, where that also keeps a hit from being evicted.
+_RENEW_SECONDS = 0.9
 
 
 class Hits:
@@ -22,11 +26,9 @@ class Hits:
         self.lookups = Lookups(settings, counters)
         self.policy = LoadPolicy(settings.load_policy == "always")
         self._counters = counters
-        self._prefetches = prefetches
-        self._queued: dict[str, Progress] = {}
-        """Those that may yet get a prefetch."""
+        self._prefetches = Prefetches(self.lookups, prefetches)
         self._offers: list[Progress] = []
-        self._idle_steps = 0
+        self._stall = Stall()
         self._has_met_a_stranger = False
 
     def greet(self, progress: Progress, catalog: Catalog) -> None:
@@ -35,7 +37,7 @@ class Hits:
 
     def leave(self, progress: Progress) -> None:
         """The request was admitted or has ended. After a preemption the pool is asked afresh."""
-        self._queued.pop(progress.request.request_id, None)
+        self._prefetches.forget(progress)
         if progress.lookup is not None:
             progress.lookup.found.cancel()
         progress.lookup = None
@@ -55,6 +57,8 @@ class Hits:
             return 0
         if not self._serves(progress.lookup, local_tokens):
             self._look_up(progress, catalog, end)
+        elif not progress.is_incoming:
+            self._renew(progress, catalog, end)
         found = self.lookups.result(progress.lookup)
         if found is not None and found.hit < end and progress.is_incoming:
             found = self._await_hand_off(progress, catalog, found, end)
@@ -83,8 +87,7 @@ class Hits:
             return False
         if not lookup.found.done():
             return lookup.found.running() and not local_tokens
-        found = lookup.found.result()
-        return found is not None and (not local_tokens or found.hit > local_tokens)
+        return not local_tokens or lookup.answer.hit > local_tokens
 
     def _look_up(
         self, progress: Progress, catalog: Catalog, end: int, is_urgent: bool = True
@@ -92,19 +95,14 @@ class Hits:
         self.leave(progress)
         search = Search(catalog, progress.names(catalog, is_copy=True), progress.local_tokens, end)
         progress.lookup = self.lookups.begin(search, is_urgent, self.policy.wants_only_near_chunks)
-        if self._prefetches:
-            self._queued[progress.request.request_id] = progress
+        self._prefetches.watch(progress)
 
-    def _prefetch_for_the_queue(self) -> None:
-        """Only after a step has passed a request over. One that is admitted loads at once."""
-        for request_id, progress in list(self._queued.items()):
-            lookup = progress.lookup
-            if lookup is not None and not lookup.found.done():
-                continue
-            del self._queued[request_id]
-            found = lookup.found.result() if lookup and not lookup.found.cancelled() else None
-            if lookup and found and found.hit > progress.local_tokens:
-                self.lookups.prefetch(lookup.search, progress.local_tokens, found.hit)
+    def _renew(self, progress: Progress, catalog: Catalog, end: int) -> None:
+        old = progress.lookup
+        if old and old.found.done() and time.monotonic() > old.began + _RENEW_SECONDS:
+            self._look_up(progress, catalog, end)
+            if progress.lookup is not None:
+                progress.lookup.meanwhile = old.answer
 
     def _await_hand_off(
         self, progress: Progress, catalog: Catalog, found: Found, end: int
@@ -131,12 +129,11 @@ class Hits:
 
         vLLM admits no load into blocks that it has reserved, even for a request further back.
         """
-        self._idle_steps = 0 if is_busy or not self._offers else self._idle_steps + 1
-        if self._idle_steps > patience_steps:
+        if self._stall.has_lasted(patience_steps, bool(self._offers) and not is_busy):
             for progress in self._offers:
                 progress.may_load = False
         self._offers = []
-        self._prefetch_for_the_queue()
+        self._prefetches.end_step()
         self.lookups.end_step()
 
 

@@ -30,6 +30,13 @@ class Lookup:
     began: float
     asked_at: float | None = None
     """When the scheduler first wanted the answer. One that began on arrival is ahead of that."""
+    meanwhile: Found | None = None
+    """The answer that this one is to replace."""
+
+    @property
+    def answer(self) -> Found:
+        """Once it is done."""
+        return _NOTHING if self.found.cancelled() else self.found.result() or _NOTHING
 
 
 class Lookups:
@@ -57,8 +64,8 @@ class Lookups:
         else:
             session = Session(ServerFiles(self._settings.master_server_address))
         session.probe()
-        if self._description:
-            self._tell(lambda each: each.introduce(self._description or {}))
+        if self._description is not None:
+            self._tell(self._introduce)
         return session
 
     def _tell(self, call: Callable[[Session], object]) -> None:
@@ -71,10 +78,18 @@ class Lookups:
     def introduce(self, description: dict[str, Any]) -> None:
         """For `kvpool status` and `kvpool clear`, to this server and to any later one."""
         self._description = description
-        self._tell(lambda session: session.introduce(description))
+        self._tell(self._introduce)
+
+    def _introduce(self, session: Session) -> None:
+        if self._description is not None:
+            session.introduce(self._description)
 
     def prefetch(self, search: Search, start: int, hit: int) -> None:
-        self._tell(lambda session: session.prefetch(search.keys(start, hit)))
+        def ask(session: Session) -> None:
+            if session.greeting.prefetches:
+                session.prefetch(search.keys(start, hit))
+
+        self._tell(ask)
 
     def begin(self, search: Search, is_urgent: bool, finds_near: bool = False) -> Lookup | None:
         """None while the pool is down."""
@@ -85,18 +100,18 @@ class Lookups:
 
     def result(self, lookup: Lookup | None) -> Found | None:
         """None if the pool is yet to answer."""
-        if lookup is None or lookup.found.cancelled():
+        if lookup is None:
             return _NOTHING
         if lookup.asked_at is None:
             lookup.asked_at = time.monotonic()
             # The only wait, so that a slow pool does not lengthen every step until it answers.
-            if self._wait_seconds > 0:
+            if self._wait_seconds > 0 and lookup.meanwhile is None:
                 wait([lookup.found], self._wait_seconds)
                 self._wait_seconds -= time.monotonic() - lookup.asked_at
         if lookup.found.done():
-            return lookup.found.result() or _NOTHING
+            return lookup.answer
         if time.monotonic() < lookup.asked_at + _DEADLINE_SECONDS and self._link.is_up:
-            return None
+            return lookup.meanwhile
         lookup.found.cancel()
         return _NOTHING
 

@@ -57,9 +57,8 @@ class Planner:
         self._is_saver = settings.saves(config.kv_transfer_config.kv_role)
         self._loads_in_step = self._is_loader and not settings.load_async
         self._counters = counters
-        # A prefetch brings chunks to the scheduler's host.
-        is_on_one_host = config.parallel_config.nnodes_within_dp == 1
-        self._hits = Hits(settings, counters, prefetches=is_on_one_host and settings.read_in_place)
+        prefetches = compat.is_on_one_host(config) and settings.read_in_place
+        self._hits = Hits(settings, counters, prefetches)
         self._adapters = AdapterNames(config.lora_config) if config.lora_config else None
         self._steps_in_flight = config.max_concurrent_batches
         self._is_alone_in_stepping = config.parallel_config.data_parallel_size == 1

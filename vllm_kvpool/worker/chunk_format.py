@@ -13,6 +13,7 @@ from vllm_kvpool import device
 from vllm_kvpool.device import Copy, Words
 from vllm_kvpool.errors import SetupError
 from vllm_kvpool.jobs import Span
+from vllm_kvpool.pool.memory import slots_under
 from vllm_kvpool.worker.layout import PageLayout, prepare_value
 from vllm_kvpool.worker.token_slots import Slots
 
@@ -68,7 +69,8 @@ class ChunkFormat:
         self._layer_bytes = runs[:, device.PAGE_COUNT] * runs[:, device.PAGE_BYTES]
         runs[:, device.HOST] = self._layer_bytes.cumsum() - self._layer_bytes
         runs[:, device.SALT] = runs[:, device.HOST] // 8 * np.uint64(device.STEP)
-        self.batch_words = self.batch_chunks * (runs.size + numbers.size)
+        self.copy_words = runs.size + numbers.size
+        """What each chunk adds to a `Copy`."""
 
     def pages(self, spans: Sequence[Span]) -> Words:
         """The page addresses of all the spans' chunks; 0 for a block outside its span."""
@@ -87,11 +89,7 @@ class ChunkFormat:
 
     def free_slots(self, busy: Iterable[tuple[int, int]]) -> list[int]:
         """Those that miss the objects in staging, given by offset and size, of any shard."""
-        taken = set[int]()
-        for offset, size in busy:
-            taken.update(
-                range(offset // self.object_bytes, -(-(offset + size) // self.object_bytes))
-            )
+        taken = {slot for each in busy for slot in slots_under(*each, self.object_bytes)}
         return [slot for slot in range(self.batch_chunks) if slot not in taken]
 
     def plan_load(self, keys: Sequence[str], objects: Words, pages: Words, sums: Words) -> Copy:

@@ -1,20 +1,21 @@
 """Bringing objects into KV pages, a batch at a time. Each is readied while the last is copied."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vllm_kvpool import metrics
-from vllm_kvpool.device import Copy, Stage, Words
+from vllm_kvpool.device import Copy, StartCopy, Words
 from vllm_kvpool.metrics import Counters
 from vllm_kvpool.pool import wire
 from vllm_kvpool.worker import chunk_format
 from vllm_kvpool.worker.chunk_format import Trailers
 from vllm_kvpool.worker.layerwise import Gates
 from vllm_kvpool.worker.pinned import PinnedSegment, PinnedSession
+from vllm_kvpool.worker.stages import copy_in_turn
 from vllm_kvpool.worker.wanted import CORRUPT, GOOD, MISSING, Wanted
 
 # The link is idle while the first batch is planned, so batches start small and grow.
@@ -23,8 +24,6 @@ _GROWTH = 4
 # About 15 ms of the master's time.
 _MOST_KEYS_TO_LOCATE = 4096
 _FAR_SOURCES = {wire.ELSEWHERE: metrics.REMOTE, wire.ON_DISK: metrics.SSD}
-
-StartCopy = Callable[[Copy, Sequence[Stage]], Callable[[], Words]]
 
 
 class _Batch(NamedTuple):
@@ -80,7 +79,7 @@ class Intake:
         if batches:
             copies, trailers = zip(*(batch.plan() for batch in batches), strict=True)
             layers = [batch.wanted.format.layers for batch in batches]
-            sums = gates.copy_in_turn(copies, layers, self._start_copy)
+            sums = copy_in_turn(copies, layers, gates, self._start_copy)
             for batch, its_trailers, its_sums in zip(batches, trailers, sums, strict=True):
                 batch.check(its_trailers, its_sums)
 

@@ -1,17 +1,11 @@
 """Loading while the forward pass runs: each layer waits on the device for its own KV."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from functools import partial
 
-import numpy as np
-
-from vllm_kvpool import device
-from vllm_kvpool.device import Copy, Device, Stage, Words
+from vllm_kvpool.device import Device
 from vllm_kvpool.log import logger
 
-# Over PCIe 5 that takes 0.6 ms, several times as long as queuing a stage does.
-_MIN_STAGE_BYTES = 24 << 20
 _FORWARD_PASS = ""
 """The first gate, for the layers that have no hook."""
 
@@ -26,39 +20,6 @@ class Gates:
         for name in names:
             if not self.markers[name].done():
                 self.markers[name].set_result(marker)
-
-    def copy_in_turn(
-        self,
-        copies: Sequence[Copy],
-        layers: Sequence[Sequence[str]],
-        start: Callable[[Copy, Sequence[Stage]], Callable[[], Words]],
-    ) -> list[Words]:
-        """Run as one some copies whose runs go through those layers, and give each one's sums."""
-        turn_of = {name: turn for turn, name in enumerate(self.markers)}
-        turns, first_page = [], 0
-        for copy, names in zip(copies, layers, strict=True):
-            turns.append(np.resize([turn_of.get(name, 0) for name in names], len(copy.runs)))
-            copy.runs[:, device.FIRST_PAGE] += np.uint64(first_page)
-            first_page += len(copy.pages)
-        order = np.hstack(turns).argsort(kind="stable")
-        runs = np.vstack([copy.runs for copy in copies])[order]
-        ends = np.bincount(np.hstack(turns), minlength=len(turn_of)).cumsum().tolist()
-        pages, sums = np.hstack([copy.pages for copy in copies]), np.empty(len(runs), np.uint64)
-        sums[order] = start(Copy(runs, pages), self._stages(runs, ends))()
-        return np.split(sums, np.cumsum([len(copy.runs) for copy in copies[:-1]], dtype=int))
-
-    def _stages(self, runs: Words, ends: list[int]) -> list[Stage]:
-        sizes = runs[:, device.PAGE_COUNT] * runs[:, device.PAGE_BYTES]
-        stages, names, first = [], [], 0
-        for (turn, name), end in zip(enumerate(self.markers, 1), ends, strict=True):
-            if end == 0:
-                self.open([name])
-                continue
-            names.append(name)
-            if sizes[first:end].sum() >= _MIN_STAGE_BYTES or turn == len(ends):
-                stages.append(Stage(slice(first, end), partial(self.open, names)))
-                names, first = [], end
-        return stages
 
 
 class Hooks:

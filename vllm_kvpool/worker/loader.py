@@ -134,7 +134,7 @@ class Loader(Mover):
 
     def _start_copy(self, copy: Copy, stages: Sequence[Stage]) -> Callable[[], Words]:
         self.lane.check_open()
-        return self._stream.start(copy, self.model_is_idle and not stages, stages)
+        return self._stream.start(copy, self.model_is_idle, stages)
 
     def _load(
         self, loads: Sequence[Load], allowed_seconds: float, gives_way: bool, gates: Gates | None

@@ -38,12 +38,18 @@ class Mover:
         device: Device,
         counters: Counters,
         settings: ConnectorSettings,
+        tokens_at_once: int = 0,
     ) -> None:
+        """Room for a copy of `tokens_at_once` is set aside now, if that is more than a batch."""
         self._shards = shards
         self._device = device
         self._counters = counters
         self._settings = settings
-        self._stream = device.stream(max(shard.format.batch_words for shard in shards))
+        formats = [shard.format for shard in shards]
+        at_once = sum(-(-tokens_at_once // x.chunk_size) * x.copy_words for x in formats)
+        self._stream = device.stream(
+            max(at_once, *(x.batch_chunks * x.copy_words for x in formats))
+        )
         self._link = Link(self.purpose, self._open_session)
         self.lane = Lane(f"kvpool-{self.purpose}", self._upkeep, self._cleanup)
         # Connect now, or the first requests would queue behind the pinning of staging.

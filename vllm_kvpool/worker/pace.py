@@ -14,7 +14,8 @@ _SLOW_LOADS_IN_A_ROW = 3
 
 
 class Pace:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, tells_far_from_near: bool) -> None:
+        self._tells_far_from_near = tells_far_from_near
         self._device = device
         self._unfinished_steps: deque[tuple[int, object, object]] = deque(maxlen=4)
         self._prefill_tokens = self._prefill_seconds = 0.0
@@ -43,6 +44,7 @@ class Pace:
         return tokens * self._prefill_seconds / self._prefill_tokens
 
     def add_load(self, tokens: int, seconds: float, is_far: bool) -> None:
+        is_far &= self._tells_far_from_near
         kind = "far" if is_far else "near"
         if seconds <= self.compute_seconds(tokens) + _TOLERATED_LOSS_SECONDS:
             # A quick load from afar clears this host's memory too, but not the other way round.

@@ -60,6 +60,7 @@ class Runner:
         self._before_forward: object = None
         self._copying_saves: dict[int, Future[None]] = {}
         self._open_saves: dict[int, Future[bool | None]] = {}
+        self._cut_saves: set[int] = set()
         self._bad_steps = self._bad_steps_seen = 0
         self._steps_until_heard = 0
         """Until then the scheduler may not know of the last load that ended."""
@@ -76,7 +77,7 @@ class Runner:
         self._identity = EngineIdentity(config, self._holdings.facts, digests_directory())
         device = next(iter(kv_caches.values())).device
         self._device = open_device(device)
-        self._pace = Pace(self._device)
+        self._pace = Pace(self._device, tells_far_from_near=compat.is_on_one_host(config))
         self._loads = OpenLoads(self._groups, self._pace)
         self.hooks = Hooks(self._device)
         watch_worker(self._around_worker_call)
@@ -119,7 +120,8 @@ class Runner:
             return
         shared = (self._holdings.shards, self._device, self._counters, self._settings)
         if self._settings.loads(self._role):
-            self._loader = Loader(*shared)
+            longest = self._config.model_config.max_model_len
+            self._loader = Loader(*shared, longest if self._settings.use_layerwise else 0)
             self._movers.append(self._loader)
         if self._settings.saves(self._role):
             self._saver = Saver(*shared)
@@ -193,6 +195,8 @@ class Runner:
             saving = Saving(skipped(), skipped())
             if spans:
                 saving = self._saver.submit(spans, after_forward, job.is_urgent)
+            if len(spans) < len(job.spans):
+                self._cut_saves.add(job.id)
             self._copying_saves[job.id], self._open_saves[job.id] = saving
         if plan.used_prefixes and is_sound and self._movers and not any(self._place):
             self._movers[-1].refresh(plan.used_prefixes)
@@ -222,7 +226,9 @@ class Runner:
         news = {self._place: state} if state != self._reported else {}
         self._reported = state
         released = list(_take_done(self._copying_saves))
-        saves = [(job, bool(is_whole)) for job, is_whole in _take_done(self._open_saves).items()]
+        ended = _take_done(self._open_saves)
+        saves = [(job, bool(ended[job]) and job not in self._cut_saves) for job in ended]
+        self._cut_saves.difference_update(ended)
         loads = self._loads.take_ends()
         has_news = news or released or saves or loads
         return WorkerReport(news, released, saves, loads) if has_news else None

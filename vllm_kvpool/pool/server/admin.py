@@ -2,7 +2,6 @@
 
 import os
 import socket
-import threading
 import time
 from collections import deque
 from contextlib import suppress
@@ -10,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from vllm_kvpool.background import Lane
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.keys.token_database import KEY_ROOT
 from vllm_kvpool.pool.server.board import ROUND_SECONDS, Board
@@ -40,23 +40,17 @@ class Admin:
         self._heard_removals: set[Removal] = set()
         store.on_removal = self._announce
         self._board = Board(store) if is_cluster else None
-        self._closed = threading.Event()
         if is_cluster:
             self._confer()
             time.sleep(_SECOND_LOOK_SECONDS)  # For a report that was just being replaced.
             self._confer()
-        self._thread = threading.Thread(target=self._run, daemon=True)
-        self._thread.start()
+        self._lane = Lane("kvpool-board", self._confer, seconds=ROUND_SECONDS)
 
     def _announce(self, removal: Removal) -> None:
         """To every disk of the pool."""
         self._removals.append(removal)
         if self._janitor is not None:
             self._janitor.discard(removal)
-
-    def _run(self) -> None:
-        while self._board is not None and not self._closed.wait(ROUND_SECONDS):
-            self._confer()
 
     def _confer(self) -> None:
         if self._board is None:
@@ -121,8 +115,7 @@ class Admin:
                 self._janitor.drain()
 
     def close(self) -> None:
-        self._closed.set()
-        self._thread.join()
+        self._lane.close()
         if self._janitor is not None:
             self._janitor.close()
 

@@ -63,7 +63,8 @@ class Engines:
         self._store = store
         self._prefetcher = Prefetcher(store)
         sizes = (store.segment.size, store.segment.part_size) if store.segment else (0, 0)
-        self._greeting = wire.Greeting(wire.VERSION, os.getpid(), on_demand, *sizes)
+        has_ring = bool(store.segment and store.segment.ring_size)
+        self._greeting = wire.Greeting(wire.VERSION, os.getpid(), on_demand, has_ring, *sizes)
         self._threads: dict[socket.socket, threading.Thread] = {}
         self._last_seen = time.monotonic()
 
@@ -96,7 +97,9 @@ class Engines:
             if (file := conversation.receive_file()) is not None:
                 staging = Mapping.adopt(file)
                 self._store.attach(staging)
-                operations["get"] = functools.partial(self._store.get, staging, conversation.beat)
+                operations["get"] = functools.partial(
+                    self._prefetcher.get, staging, conversation.beat
+                )
                 operations["put"] = functools.partial(self._store.put, staging, conversation.beat)
             conversation.send_file(self._store.segment.file if self._store.segment else None)
             conversation.send(dataclasses.asdict(self._greeting))

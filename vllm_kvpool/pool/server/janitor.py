@@ -5,7 +5,6 @@ Left alone, a corrupt or cleared chunk would come back at every restart.
 
 import functools
 import itertools
-import time
 from collections import deque
 from contextlib import suppress
 
@@ -28,8 +27,7 @@ class Janitor:
         self._removals: deque[Removal] = deque()
         self._vacant: dict[str, Bucket] = {}
         self._saved_again: list[Bucket] = []
-        self._checked_at = 0.0
-        self._lane = Lane("kvpool-ssd", self._upkeep, cleanup=lambda: None)
+        self._lane = Lane("kvpool-ssd", self._upkeep, seconds=_CHECK_SECONDS)
 
     def discard(self, removal: Removal) -> None:
         self._removals.append(removal)
@@ -50,10 +48,8 @@ class Janitor:
         self._vacant = dict(list(self._vacant.items())[-_MAX_VACANT:])
 
     def _upkeep(self) -> None:
-        if time.monotonic() > self._checked_at + _CHECK_SECONDS:
-            self._checked_at = time.monotonic()
-            self._ssd.check()
-            self._refill()
+        self._ssd.check()
+        self._refill()
 
     def _refill(self) -> None:
         """Write the chunks that were saved afresh, and that Mooncake believes it still has.

@@ -42,10 +42,10 @@ _MAX_LOG_BYTES = 8 << 20
 def serve(settings: ServerSettings, on_ready: Callable[[], object]) -> NoReturn:
     """Run until a signal or the idle time-out, and end the process."""
     os.umask(0o077)
-    files = ServerFiles(settings.listen or settings.master_server_address)
+    files = ServerFiles(cluster := settings.listen or settings.master_server_address)
     ssd = None
     if settings.ssd is not None:
-        ssd = Ssd(settings.ssd, settings.ssd_size, settings.in_cluster())
+        ssd = Ssd(settings.ssd, settings.ssd_size, cluster)
     os.chdir("/")
     with ExitStack() as stack:
         stack.callback(_take_over(files).release)

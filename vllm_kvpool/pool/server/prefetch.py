@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from vllm_kvpool.background import Lane
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool import wire
-from vllm_kvpool.pool.memory import Mapping
-from vllm_kvpool.pool.server.store import Store
+from vllm_kvpool.pool.memory import Mapping, slots_under
+from vllm_kvpool.pool.server.store import Beat, Store
 
 _SHARE_OF_POOL = 8
 _MAX_RING_BYTES = 4 << 30
@@ -29,7 +29,7 @@ _READ_SECONDS = 1.0
 
 
 def choose_ring_bytes(pool_bytes: int, available: int) -> int:
-    size = min(pool_bytes // _SHARE_OF_POOL, _MAX_RING_BYTES, available - pool_bytes)
+    size = min(pool_bytes // _SHARE_OF_POOL, _MAX_RING_BYTES, (available - pool_bytes) // 4)
     return size - size % mmap.PAGESIZE
 
 
@@ -54,7 +54,7 @@ class Prefetcher:
         # Both are in the order of the requests' queue, and within a request in that of its tokens.
         self._waiting: dict[str, float] = {}
         self._landed: dict[str, _Landed] = {}
-        self._lane = Lane("kvpool-prefetch", self._fetch_all, lambda: None)
+        self._lane = Lane("kvpool-prefetch", self._fetch_all)
 
     def prefetch(self, keys: list[str]) -> None:
         """Returns at once."""
@@ -87,6 +87,14 @@ class Prefetcher:
                 landed.kept_until = min(landed.kept_until, until)
         return offsets
 
+    def get(
+        self, staging: Mapping, beat: Beat, keys: list[str], size: int, slots: list[int]
+    ) -> list[bool]:
+        """For an engine that cannot read the ring in place."""
+        landed = {key: each for key in keys if (each := self._landed.get(key))}
+        offsets = {key: self._offset + x.start for key, x in landed.items() if x.size == size}
+        return self._store.get(staging, beat, keys, size, slots, offsets)
+
     def remove(self, keys: list[str]) -> None:
         with self._lock:
             for key in keys:
@@ -117,24 +125,22 @@ class Prefetcher:
             slots = self._take_slots(size, min(len(keys), max(1, _BATCH_BYTES // size)))
             untils = {key: self._waiting.pop(key) for key in keys[: len(slots)]}
         if slots:
-            arrived = self._get(list(untils), size, list(slots))
+            arrived = self._get(list(untils), size, slots)
             with self._lock:
                 for key, slot in itertools.compress(zip(untils, slots, strict=True), arrived):
                     self._landed[key] = _Landed(slot * size, size, untils[key])
         return bool(slots)
 
-    def _take_slots(self, size: int, most: int) -> range:
-        """The next places of this size, up to the first that is still kept."""
+    def _take_slots(self, size: int, most: int) -> list[int]:
+        """The next places of this size that hold nothing which is still kept."""
+        now, count = time.monotonic(), self._size // size
+        covered = {key: slots_under(x.start, x.size, size) for key, x in self._landed.items()}
+        kept = {at for key, x in self._landed.items() if x.kept_until > now for at in covered[key]}
         first = -(-self._head // size)
-        if (first + 1) * size > self._size:
-            first = 0
-        start, end, now = first * size, min((first + most) * size, self._size), time.monotonic()
-        ahead = {k: x for k, x in self._landed.items() if start - x.size < x.start < end}
-        end = min([end, *(each.start for each in ahead.values() if each.kept_until > now)])
-        if slots := range(first, end // size):
-            self._head = slots.stop * size
-            for key in (key for key, each in ahead.items() if each.start < self._head):
-                del self._landed[key]
+        lap = (slot % count for slot in range(first, first + count))
+        if slots := list(itertools.islice((slot for slot in lap if slot not in kept), most)):
+            self._head, taken = (slots[-1] + 1) * size, set(slots)
+            self._landed = {k: x for k, x in self._landed.items() if taken.isdisjoint(covered[k])}
         return slots
 
     def _get(self, keys: list[str], size: int, slots: list[int]) -> list[bool]:

@@ -1,6 +1,7 @@
 """The engines that use this host's server, and the models whose chunks the pool may hold."""
 
 import copy
+import functools
 import json
 import threading
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from vllm_kvpool.background import Lane
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool.server.report import Engine
 
@@ -25,6 +27,8 @@ class Roster:
         self._engines: dict[tuple[str, int, str], Engine] = {}
         self._models: dict[str, list[str]] = {}
         if file is not None:
+            # A disk may hang, and an engine's lookups must not wait for it.
+            self._writer = Lane("kvpool-roster")
             with suppress(OSError, msgspec.DecodeError):
                 self._models = msgspec.json.decode(file.read_bytes(), type=dict[str, list[str]])
 
@@ -59,12 +63,17 @@ class Roster:
                 namespace: list(dict.fromkeys([*known.get(namespace, ()), *names]))
                 for namespace, names in models.items()
             }
-            self._models = dict(list(merged.items())[-_MAX_NAMESPACES:])
+            live = {each.namespace for each in self._engines.values() if each.connections}
+            kept = sorted(merged.items(), key=lambda each: each[0] in live)[-_MAX_NAMESPACES:]
+            self._models = dict(kept)
             if self._file is not None and self._models != known:
-                with suppress(OSError):  # A failing disk is reported elsewhere.
-                    draft = self._file.with_suffix(".new")
-                    draft.write_bytes(msgspec.json.encode(self._models))
-                    draft.replace(self._file)
+                self._writer.submit(functools.partial(self._write, self._file))
+
+    def _write(self, file: Path) -> None:
+        with suppress(OSError):  # A failing disk is reported elsewhere.
+            draft = file.with_suffix(".new")
+            draft.write_bytes(msgspec.json.encode(self._models))
+            draft.replace(file)
 
     @property
     def models(self) -> dict[str, list[str]]:

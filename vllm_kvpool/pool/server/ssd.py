@@ -27,7 +27,7 @@ _SETTLE_SECONDS = 5
 class Ssd:
     """A disk that cannot be used is a `problem`, and no reason to stop serving from memory."""
 
-    def __init__(self, directory: Path, size: int | None, is_cluster: bool) -> None:
+    def __init__(self, directory: Path, size: int | None, master: str | None) -> None:
         if size is not None and size < MIN_SSD_BYTES:
             raise SetupError('ssd_size must be at least 64MiB; give its unit, as in "200GiB"')
         self.directory = directory
@@ -35,12 +35,12 @@ class Ssd:
         self.folders: list[Path] = []
         """One for each part of the segment, or none if the disk is not in use."""
         self.problem: str | None = None
-        # Apart, so that private KV never leaks into a cluster.
-        self._kind = "cluster" if is_cluster else "private"
+        # Apart, so that KV never leaks from one pool into another.
+        self._pool = "private" if master is None else f"cluster-{master.replace(':', '-')}"
 
     @property
     def root(self) -> Path:
-        return self.directory / "kvpool-chunks" / self._kind
+        return self.directory / "kvpool-chunks" / self._pool
 
     def open(self, parts: int) -> list[Offload]:
         """Claim the directory until the process ends, and divide what it holds among the parts."""

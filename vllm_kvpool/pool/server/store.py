@@ -13,7 +13,13 @@ from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool import wire
 from vllm_kvpool.pool.memory import Mapping
 from vllm_kvpool.pool.server.buckets import buckets_in
-from vllm_kvpool.pool.server.mooncake_client import OK, POOL_FULL, UNREADABLE, MooncakeClient
+from vllm_kvpool.pool.server.mooncake_client import (
+    OK,
+    POOL_FULL,
+    UNREADABLE,
+    MooncakeClient,
+    Replica,
+)
 from vllm_kvpool.pool.server.recency import Recency
 from vllm_kvpool.pool.server.segment import Segment
 from vllm_kvpool.pool.server.ssd import Ssd
@@ -80,12 +86,16 @@ class Store:
         # A master that outlived our last run would keep these keys for that run, then drop them.
         keys = (bucket.key for bucket in buckets_in(ssd.folders))
         while batch := list(itertools.islice(keys, _KEYS_PER_CALL)):
-            self.forget(batch)
+            replicas = self._readers[0].replicas(batch)
+            self.forget([key for key in replicas if all(map(self._is_here, replicas[key]))])
         try:
             return [join(offload) for offload in offloads]
         except PoolError:
             ssd.give_up("Mooncake refused it (the master needs --enable_offload=true)")
             return []
+
+    def _is_here(self, replica: Replica) -> bool:
+        return replica.endpoint.rpartition(":")[0] == self.address
 
     def attach(self, staging: Mapping) -> None:
         for client in self._clients:
@@ -137,16 +147,31 @@ class Store:
         return [offsets.get(key, wire.MISSING) for key in keys]
 
     def get(
-        self, staging: Mapping, beat: Beat, keys: list[str], size: int, slots: list[int]
+        self,
+        staging: Mapping,
+        beat: Beat,
+        keys: list[str],
+        size: int,
+        slots: list[int],
+        at_hand: dict[str, int] | None = None,
     ) -> list[bool]:
-        transfer = Transfer(_addresses(staging, keys, size, slots), size, is_put=False)
-        if all(self._readers[0].replicas(keys).values()):
+        """Those `at_hand` are copied from these offsets in the segment's file."""
+        addresses, offsets = _addresses(staging, keys, size, slots), self._at_hand(keys, size)
+        for key, offset in (offsets := offsets | (at_hand or {})).items():
+            assert self.segment is not None
+            beat()
+            self.segment.read(offset, addresses.pop(key), size)
+        transfer, rest = Transfer(addresses, size, is_put=False), list(addresses)
+        if not rest or all(self._readers[0].replicas(rest).values()):
             results = transfer.run(self._in_turn(self._readers), beat)
         else:
             results = self._read_from_disk(transfer, beat)
-        if unreadable := [key for key in keys if results[key] in UNREADABLE]:
+        if unreadable := [key for key in rest if results[key] in UNREADABLE]:
             self.remove(unreadable)
-        return [results[key] == size for key in keys]
+        return [key in offsets or results[key] == size for key in keys]
+
+    def _at_hand(self, keys: list[str], size: int) -> dict[str, int]:
+        return {}
 
     def _read_from_disk(self, transfer: Transfer, beat: Beat) -> dict[str, int]:
         """One batch at a time: more would crowd each other out of Mooncake's buffer, and stall."""
@@ -189,21 +214,8 @@ class Store:
 class FencedStore(Store):
     """Signed connections carry 0.5 GB/s, so what is in memory is copied from the segment."""
 
-    def get(
-        self, staging: Mapping, beat: Beat, keys: list[str], size: int, slots: list[int]
-    ) -> list[bool]:
-        addresses = _addresses(staging, keys, size, slots)
-        found, on_disk = {}, {}
-        for key, slot, offset in zip(keys, slots, self.locate(keys, size), strict=True):
-            if self.segment is not None and offset >= 0:
-                beat()
-                self.segment.read(offset, addresses[key], size)
-                found[key] = True
-            elif offset == wire.ON_DISK:
-                on_disk[key] = slot
-        read = super().get(staging, beat, list(on_disk), size, list(on_disk.values()))
-        found.update(zip(on_disk, read, strict=True))
-        return [found.get(key, False) for key in keys]
+    def _at_hand(self, keys: list[str], size: int) -> dict[str, int]:
+        return {key: at for key, at in zip(keys, self.locate(keys, size), strict=True) if at >= 0}
 
 
 def _addresses(staging: Mapping, keys: list[str], size: int, slots: list[int]) -> dict[str, int]:
