@@ -132,7 +132,7 @@ class FirstToken:
     def run_this_host(self) -> None:
         contenders = {
             "ours": (connector(_OURS), {}),
-            "by_layer": (connector(_OURS, use_layerwise=True), {}),
+            "by_layer": (connector(_OURS, use_layerwise="auto"), {}),
         }
         if self._trial.has_gpu:
             private = connector("OffloadingConnector", cpu_bytes_to_use=self._host_bytes)
@@ -146,7 +146,7 @@ class FirstToken:
             for engine in offloading:
                 self._measure_peer("OffloadingConnector", engine)
             self._measure_ours(_OURS, ours, writer=by_layer)
-            self._measure_ours(f"{_OURS}, use_layerwise=true", by_layer, writer=ours, seed=-1)
+            self._measure_ours(f"{_OURS}, use_layerwise=auto", by_layer, writer=ours, seed=-1)
             self._measure_misses(f"Recompute, {_OURS} saving", ours)
             self.dropped_save_tokens = ours.call("totals")["dropped_save_tokens"]
 

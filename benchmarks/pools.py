@@ -56,13 +56,13 @@ def our_pool(folder: Path, size: int | None = None, **options: Any) -> Iterator[
     os.environ["KVPOOL_DIR"] = str(folder)
     os.environ.pop("MOONCAKE_CONFIG_PATH", None)  # Or our engines would join that cluster.
     settings = PoolSettings(pool_size=size, **options)
-    session = join_or_start(settings)
+    files, session = ServerFiles(settings.master_server_address), join_or_start(settings)
     try:
         yield
     finally:
         session.close()
         os.kill(session.greeting.pid, 15)
-        while ServerFiles(settings.master_server_address).socket.exists():
+        while files.socket.exists():
             time.sleep(0.05)
 
 

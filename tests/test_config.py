@@ -32,6 +32,7 @@ from vllm_kvpool.errors import SetupError
         ("load_async", " OFF\r\n", False),
         ("load_async", 0, False),
         ("use_layerwise", "yes", True),
+        ("use_layerwise", "Auto", "auto"),
         ("load_policy", "Always", "always"),
         ("cache_prefix", 2027, "2027"),
         ("cache_prefix", " Team A", " Team A"),

@@ -70,10 +70,11 @@ def test_a_new_process_gets_the_result_of_a_local_hit(
         }
 
 
-def test_loading_by_layer_gives_the_result_of_a_local_hit(model, no_pool, this_host):
+@pytest.mark.parametrize("mode", [True, "auto"])
+def test_loading_by_layer_gives_the_result_of_a_local_hit(model, no_pool, this_host, mode):
     """The first prefill shows which layers wait. On the GPU, the last may be a full graph."""
     steps = [["generate", prompt(20), 1], ["count_gates"], *GENERATE, ["count_gates"], ["describe"]]
-    transfer = transfer_config("kv_consumer", use_layerwise=True)
+    transfer = transfer_config("kv_consumer", use_layerwise=mode)
     _, _, *results, gates, engine = run_engine(model, transfer, steps, this_host[0], **EXTENSIBLE)
     assert [result["cached"] for result in results] == list(HITS.values())
     for result, expected in zip(results, no_pool["local_hit"], strict=True):

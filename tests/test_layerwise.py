@@ -21,7 +21,7 @@ def make_loader(make_rig, monkeypatch):
     monkeypatch.setattr("vllm_kvpool.scheduler.lookup._WAIT_SECONDS_PER_STEP", 5)
 
     def make(unhooked=(), **options):
-        rig = make_rig(use_layerwise=True, **options)
+        rig = make_rig(**{"use_layerwise": True} | options)
         rig.unhooked_layers.update(unhooked)
         rig.run(prompt(10, seed=99))
         rig.stages, stream = [], rig.runner._loader._stream
@@ -134,6 +134,30 @@ def test_a_bug_in_the_load_opens_every_gate(make_rig, make_loader):
     rig = make_loader()
     rig.before_stage = lambda index: 1 / 0
     assert rig.run(prompt(300)).computed > 300
+
+
+def test_auto_goes_by_layer_only_while_no_other_request_would_wait(make_rig, make_loader):
+    producer = make_rig()
+    for seed in range(3):
+        producer.run(prompt(300, seed))
+    rig = make_loader(use_layerwise="auto")
+    assert rig.run(prompt(300, 0)).computed == 44 and rig.stages == [[4, 4, 4]]
+    other = rig.add(prompt(10), max_tokens=1000)
+    rig.step_until(rig.add(prompt(300, 1)).request.is_finished)
+    rig.abort(other.request)
+    assert rig.run(prompt(300, 2)).computed == 44 and rig.stages[1:] == [[], [4, 4, 4]]
+    assert rig.totals["loaded_tokens"] == 3 * 256
+
+
+def test_auto_holds_no_step_up_for_another_host(make_rig, make_loader, tmp_path):
+    cluster = {"master_server_address": pools.serve_cluster(tmp_path / "other"), "pool_size": 0}
+    make_rig(**cluster).run(prompt(300))
+    rig = make_loader(use_layerwise="auto", **cluster)
+    outcome = rig.add(prompt(300))
+    rig.step_until(lambda: rig.plans[-1][0])
+    assert outcome.computed == 0
+    rig.finish()
+    assert outcome.computed == 44
 
 
 def test_a_hybrid_loads_asynchronously_and_says_so(make_rig, log):

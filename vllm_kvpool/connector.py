@@ -126,7 +126,7 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: "Request", num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         tokens = self._planner.match(request, num_computed_tokens)
-        return tokens, bool(tokens) and self._settings.load_async
+        return tokens, bool(tokens) and not self._planner.loads_in_step(request, tokens or 0)
 
     def update_state_after_alloc(
         self, request: "Request", blocks: "KVCacheBlocks", num_external_tokens: int

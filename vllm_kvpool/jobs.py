@@ -75,6 +75,8 @@ class SaveJob:
 @dataclass
 class StepPlan(KVConnectorMetadata):
     loads: list[Load] = field(default_factory=list)
+    needs_its_loads: bool = False
+    """Whether they are synchronous."""
     saves: list[SaveJob] = field(default_factory=list)
     used_prefixes: list[list[str]] = field(default_factory=list)
     """The keys of each prompt that this step completes, for the pool's order of eviction."""

@@ -40,7 +40,11 @@ def adapt(
     """Set aside the options that this engine cannot follow, and that change no answer."""
     changes: dict[str, Any] = {}
     recovers = is_plain(groups) and compat.recovers_from_sync_load_failure(config)
-    if recovers and settings.use_layerwise:
+    if settings.use_layerwise == "auto" and settings.load_async:
+        # With more workers, a synchronous load would put saves off, or hold up other engines.
+        is_alone = config.parallel_config.world_size_across_dp == 1
+        changes["use_layerwise"] = "auto" if recovers and is_alone else False
+    elif recovers and settings.use_layerwise:
         changes["load_async"] = False
     elif not recovers and (settings.use_layerwise or not settings.load_async):
         changes |= {"load_async": True, "use_layerwise": False}

@@ -15,9 +15,11 @@ from vllm_kvpool.pool.network import free_ports
 TITLES = {
     "none": "No connector",
     "kvpool": "KVPoolConnector",
+    "by-layer": "KVPoolConnector, use_layerwise=auto",
     "offloading": "OffloadingConnector",
     "mooncake": "MooncakeStoreConnector, tuned",
 }
+_OURS = ("kvpool", "by-layer")
 _CPU_ARGUMENTS = ["--enforce-eager", "--block-size=32", "--distributed-executor-backend=uni"]
 
 
@@ -35,6 +37,7 @@ def _transfer(name: str, engine: int, scale: Scale) -> dict[str, Any] | None:
     return {
         "none": None,
         "kvpool": connector("KVPoolConnector"),
+        "by-layer": connector("KVPoolConnector", use_layerwise="auto"),
         "offloading": connector(
             "OffloadingConnector", cpu_bytes_to_use=scale.host_bytes // ENGINES
         ),
@@ -55,8 +58,9 @@ def deployed(
         for name in names:
             arguments = _arguments(scale)
             environment = {} if scale.has_gpu else dict(CPU_ENVIRONMENT)
-            if name == "kvpool":
-                stack.enter_context(our_pool(logs / "pool", scale.host_bytes))
+            if name in _OURS:
+                stack.enter_context(our_pool(logs / name, scale.host_bytes))
+                environment["KVPOOL_DIR"] = str(logs / name)
                 arguments.append("--worker-cls=benchmarks.probe.ProbedWorker")
                 environment["VLLM_SERVER_DEV_MODE"] = "1"  # For /collective_rpc.
             elif name == "mooncake":
@@ -69,6 +73,6 @@ def deployed(
                 urls[name].append(server.url)
         stack.enter_context(serving(logs, servers))
         # Ours pins its memory in the background; OffloadingConnector does so before it serves.
-        for url in urls.get("kvpool", []):
+        for url in (url for name in _OURS for url in urls.get(name, [])):
             HTTP.post(f"{url}/collective_rpc", json={"method": "kvpool_totals"}).raise_for_status()
         yield urls

@@ -14,7 +14,7 @@ from benchmarks.serving.table import WORKLOAD_TITLES
 
 Metric = Callable[[Measurement], float]
 
-_COLOURS = dict(zip(TITLES, ["#999999", "#0072b2", "#e69f00", "#cc79a7"], strict=True))
+_COLOURS = dict(zip(TITLES, ["#999999", "#0072b2", "#56b4e9", "#e69f00", "#cc79a7"], strict=True))
 _METRICS: dict[str, Metric] = {
     "Requests/s": lambda m: m.requests_per_second,
     "Mean first token, ms": lambda m: m.first_token_ms.mean if m.first_token_ms else math.nan,

@@ -244,7 +244,7 @@ class Rig:
                 assert len(outcome.tokens) == outcome.request.max_tokens, "a request was lost"
         assert self.held_blocks == 0, "blocks have leaked"
         assert not any(self._unreported_loads.values())
-        assert not any(r._loads or r._copying_saves or r._open_saves for r in self.runners)
+        assert not any(r._loads or r._step_loads or r._saves for r in self.runners)
         assert not (self.planner._async_loads._holders or self.planner._loads._pending)
         assert self.planner._requests.keys().isdisjoint(self.outcomes)
 
@@ -289,8 +289,8 @@ class Rig:
         metadata = step.kv_connector_metadata
         plans = getattr(metadata, "metadata", [metadata])
         self.plans.append((list(plans[self._ours].loads), plans[self._ours].saves))
-        for half, plan in zip(self._halves[0], plans, strict=True):
-            if half._settings.load_async:
+        for plan in plans:
+            if not plan.needs_its_loads:
                 self._unreported_loads.update(
                     [x.request_id for x in plan.loads] * len(self.workers)
                 )

@@ -24,7 +24,7 @@ class ConnectorSettings(PoolSettings):
     read_in_place: Switch = True
     chunk_size: Count | None = None
     cache_prefix: Annotated[str, Field(coerce_numbers_to_str=True)] = ""
-    use_layerwise: Switch = False
+    use_layerwise: Annotated[bool | Literal["auto"], AnyCase] = False
     save_decode_cache: Switch = False
     discard_partial_chunks: Switch = True
     store_tp_size: Count | None = None

@@ -26,6 +26,7 @@ class Hits:
         self.lookups = Lookups(settings, counters)
         self.policy = LoadPolicy(settings.load_policy == "always")
         self._counters = counters
+        self._always_finds_near = settings.load_async and bool(settings.use_layerwise)
         self._prefetches = Prefetches(self.lookups, prefetches)
         self._offers: list[Progress] = []
         self._stall = Stall()
@@ -46,8 +47,7 @@ class Hits:
         self.leave(progress)
         offer, progress.offer = progress.offer, Offer()
         self._counters.add(looked_up_tokens=offer.looked_up, declined_load_tokens=offer.declined)
-        if tokens_to_load > offer.near:
-            self.policy.note_load()
+        self.policy.note_load(tokens_to_load, offer.near)
 
     def offer(self, progress: Progress, catalog: Catalog, local_tokens: int) -> int | None:
         """Tokens that the pool can add to a local hit, or None while it is being asked."""
@@ -94,7 +94,8 @@ class Hits:
     ) -> None:
         self.leave(progress)
         search = Search(catalog, progress.names(catalog, is_copy=True), progress.local_tokens, end)
-        progress.lookup = self.lookups.begin(search, is_urgent, self.policy.wants_only_near_chunks)
+        finds_near = self._always_finds_near or self.policy.wants_only_near_chunks
+        progress.lookup = self.lookups.begin(search, is_urgent, finds_near)
         self._prefetches.watch(progress)
 
     def _renew(self, progress: Progress, catalog: Catalog, end: int) -> None:

@@ -123,7 +123,10 @@ class Lookups:
         with suppress(PoolError), self._link.session(_DEADLINE_SECONDS) as session:
             found = search.run(session.exists)
             if finds_near and found.hit > search.start:
-                found = found._replace(near=search.run(session.is_near).hit)
+                is_all_near = not (self._settings.in_cluster() or session.greeting.prefetches)
+                found = found._replace(
+                    near=(found if is_all_near else search.run(session.is_near)).hit
+                )
             self._counters.sample(lookup_seconds=time.perf_counter() - began)
             return found
         return None

@@ -55,7 +55,9 @@ class Planner:
         self._settings = settings
         self._is_loader = settings.loads(config.kv_transfer_config.kv_role)
         self._is_saver = settings.saves(config.kv_transfer_config.kv_role)
-        self._loads_in_step = self._is_loader and not settings.load_async
+        self._may_load_in_step = self._is_loader and (
+            settings.use_layerwise or not settings.load_async
+        )
         self._counters = counters
         prefetches = compat.is_on_one_host(config) and settings.read_in_place
         self._hits = Hits(settings, counters, prefetches)
@@ -65,7 +67,9 @@ class Planner:
         self._worker_count = config.parallel_config.world_size
         self._loads = Loads(self._worker_count, counters)
         self._requests: dict[str, Progress] = {}
+        self._unfinished: set[str] = set()
         self._new_loads: list[Load] = []
+        self._needs_new_loads = False
         self._admitted: set[str] = set()
         self._cache_is_empty = True
 
@@ -119,6 +123,7 @@ class Planner:
 
     def greet(self, request: "Request") -> None:
         """Start its lookup, if its keys are known already. An adapter's are not."""
+        self._unfinished.add(request.request_id)
         if self._workers.have_reported and self._workers.catalog and not request.lora_request:
             self._hits.greet(self._progress(request), self._workers.catalog)
 
@@ -134,11 +139,18 @@ class Planner:
                 return None
         if catalog is None:
             return 0
-        if self._loads_in_step and self._is_arriving(request, local_tokens, catalog.block_size):
+        if self._needs_new_loads and self._is_arriving(request, local_tokens, catalog.block_size):
             return None  # Were that load to fail, 0.32 would rewind only the request that made it.
         if progress.adapter in self._workers.stale_adapters:
             return 0
         return self._hits.offer(progress, catalog, local_tokens)
+
+    def loads_in_step(self, request: "Request", tokens: int) -> bool:
+        """Unless told to, only where no other request waits for it, nor the network."""
+        if not (self._may_load_in_step and self._settings.load_async):
+            return not self._settings.load_async
+        is_alone = len(self._unfinished) == 1 and not self._workers.has_neighbours
+        return is_alone and tokens <= self._progress(request).offer.near
 
     def _is_arriving(self, request: "Request", local_tokens: int, block_size: int) -> bool:
         """Whether the local hit has blocks that this very step is to load."""
@@ -151,6 +163,7 @@ class Planner:
 
     def admit(self, request: "Request", blocks: "KVCacheBlocks", tokens_to_load: int) -> None:
         progress, catalog = self._progress(request), self._workers.catalog
+        is_in_step = self.loads_in_step(request, tokens_to_load)
         self._hits.admit(progress, tokens_to_load)
         self._admitted.add(request.request_id)
         self._async_loads.leave(request)
@@ -161,7 +174,8 @@ class Planner:
             self._counters.add(hand_offs=1, missed_hand_offs=int(not is_whole))
             progress.has_refreshed = bool(is_whole)  # By prefill.
         if tokens_to_load:
-            if not self._loads_in_step:
+            self._needs_new_loads = is_in_step
+            if not is_in_step:
                 self._async_loads.begin(request)
             assert catalog is not None
             tables = blocks.get_block_ids()
@@ -171,7 +185,7 @@ class Planner:
 
     def plan_step(self, step: "SchedulerOutput") -> StepPlan:
         workers = self._workers
-        if self._loads_in_step or workers.has_neighbours:
+        if self._may_load_in_step or workers.has_neighbours:
             prefills = [
                 block_tables(step, request_id)[0]
                 for request_id, tokens in step.num_scheduled_tokens.items()
@@ -180,6 +194,7 @@ class Planner:
             self._sync_loads.add_step(step.has_sync_kv_loads, prefills)
         plan = StepPlan(
             self._new_loads,
+            self._needs_new_loads,
             tokens=step.total_num_scheduled_tokens,
             has_prefill=_has_prefill(step),
             only_loads_wait=self._is_alone_in_stepping and self._async_loads.cover(self._requests),
@@ -196,7 +211,7 @@ class Planner:
             is_in_doubt = not is_alone and self._sync_loads.any_in_flight
             self._saves.add_to(plan, step, self._requests, workers.catalog, is_in_doubt)
         self._cache_is_empty &= not self._admitted
-        self._new_loads, self._admitted = [], set()
+        self._new_loads, self._needs_new_loads, self._admitted = [], False, set()
         patience = _NEIGHBOUR_LOOKUP_STEPS if workers.has_neighbours else self._steps_in_flight
         is_busy = plan.tokens > 0 or self.awaits_worker
         self._hits.end_step(is_busy, patience)
@@ -236,6 +251,7 @@ class Planner:
 
     def finish(self, request: "Request") -> dict[str, Any] | None:
         """Returns the `kv_transfer_params` of a hand-off whose save is on its way."""
+        self._unfinished.discard(request.request_id)
         self._async_loads.leave(request)
         if self._adapters:
             self._adapters.forget(request)

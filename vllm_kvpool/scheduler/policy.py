@@ -17,15 +17,16 @@ class LoadPolicy:
 
     def take_rates(self, rates: SlowRates) -> None:
         if not any(self._rates):
-            self.note_load()
+            self._next_trial_at = time.monotonic() + _TRIAL_EVERY_SECONDS
         self._rates = SlowRates() if self._always_loads else rates
 
     @property
     def wants_only_near_chunks(self) -> bool:
         return bool(self._rates.far and not self._rates.near)
 
-    def note_load(self) -> None:
-        self._next_trial_at = time.monotonic() + _TRIAL_EVERY_SECONDS
+    def note_load(self, tokens: int, near_tokens: int) -> None:
+        if tokens > (0 if self._rates.near else near_tokens):
+            self._next_trial_at = time.monotonic() + _TRIAL_EVERY_SECONDS
 
     def worth_loading(self, tokens: int, near_tokens: int, unit: int) -> int:
         """How many of the tokens that the pool may have. A trial adds whole units."""

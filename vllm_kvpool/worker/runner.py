@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import torch
 from vllm.config import VllmConfig
@@ -27,6 +26,7 @@ from vllm_kvpool.worker.layerwise import Gates, Hooks
 from vllm_kvpool.worker.loader import Loaded, Loader
 from vllm_kvpool.worker.mover import Mover, skipped
 from vllm_kvpool.worker.open_loads import OpenLoads, refused
+from vllm_kvpool.worker.open_saves import OpenSaves
 from vllm_kvpool.worker.pace import Pace
 from vllm_kvpool.worker.saver import Saver, Saving
 
@@ -58,9 +58,7 @@ class Runner:
         self._plan = StepPlan()
         self._keys_are_current = False
         self._before_forward: object = None
-        self._copying_saves: dict[int, Future[None]] = {}
-        self._open_saves: dict[int, Future[bool | None]] = {}
-        self._cut_saves: set[int] = set()
+        self._saves = OpenSaves()
         self._bad_steps = self._bad_steps_seen = 0
         self._steps_until_heard = 0
         """Until then the scheduler may not know of the last load that ended."""
@@ -79,6 +77,7 @@ class Runner:
         self._device = open_device(device)
         self._pace = Pace(self._device, tells_far_from_near=compat.is_on_one_host(config))
         self._loads = OpenLoads(self._groups, self._pace)
+        self._step_loads = OpenLoads(self._groups, self._pace)
         self.hooks = Hooks(self._device)
         watch_worker(self._around_worker_call)
         if config.lora_config is not None:
@@ -138,27 +137,27 @@ class Runner:
         identity, self._bad_steps_seen = plan.premises.get(self._place, (None, 0))
         self._keys_are_current = identity is not None and identity == self._shared_as
         self._steps_until_heard -= 1
-        if self._settings.load_async and (plan.loads or self._loads):
-            self._loader.model_is_idle = not plan.tokens
+        if plan.loads or self._loads:
+            self._loader.model_is_idle = plan.needs_its_loads or not plan.tokens
         if plan.wants_report:
             self._reported = None
-        self.hooks.begin_step(plan.has_prefill and self._settings.use_layerwise)
+        self.hooks.begin_step(plan.has_prefill and bool(self._settings.use_layerwise))
         if plan.loads or plan.has_prefill:
             # Earlier work may still write to the blocks; this step's forward pass cannot.
             self._before_forward = self._device.mark()
 
     def start_loads(self, hooks_will_run: bool) -> None:
         loads, self._plan.loads = self._plan.loads, []
-        if self._settings.load_async:
+        if not self._plan.needs_its_loads:
             for batch in self._loader.in_batches(loads) if loads else ():
                 self._loads.add(batch, self._load(batch))
             if self._plan.only_loads_wait and self._steps_until_heard <= 0:
                 self._loads.await_one(_IDLE_WAIT_SECONDS)
         elif loads:
             gates = self.hooks.make_gates() if hooks_will_run else None
-            self._loads.add(loads, outcome := self._load(loads, gates))
+            self._step_loads.add(loads, outcome := self._load(loads, gates))
             if gates is None:
-                self._loads.await_one()
+                self._step_loads.await_one()
                 self._before_forward = self._device.mark()  # Or the load would count as prefill.
             else:
                 outcome.add_done_callback(lambda _: gates.open(gates.markers))
@@ -175,11 +174,11 @@ class Runner:
     def _end_forward(self) -> None:
         """Nothing of a step may be reported or saved before its own loads have been checked."""
         all_have_waited = self.hooks.end_forward()
-        if self._loads and not self._settings.load_async:
-            self._loads.await_one()
+        if self._step_loads:
+            self._step_loads.await_one()
             if not all_have_waited:
-                self._loads.void(metrics.UNAVAILABLE)
-            self._bad_steps += bool(self._loads.settle()[1])
+                self._step_loads.void(metrics.UNAVAILABLE)
+            self._bad_steps += bool(self._step_loads.settle()[1])
 
     def start_saves(self) -> None:
         self._end_forward()
@@ -195,9 +194,7 @@ class Runner:
             saving = Saving(skipped(), skipped())
             if spans:
                 saving = self._saver.submit(spans, after_forward, job.is_urgent)
-            if len(spans) < len(job.spans):
-                self._cut_saves.add(job.id)
-            self._copying_saves[job.id], self._open_saves[job.id] = saving
+            self._saves.add(job.id, saving, len(spans) == len(job.spans))
         if plan.used_prefixes and is_sound and self._movers and not any(self._place):
             self._movers[-1].refresh(plan.used_prefixes)
 
@@ -210,7 +207,7 @@ class Runner:
         return finished, set() if is_plain(self._groups) else failed
 
     def take_invalid_blocks(self) -> set[int]:
-        return self._loads.take_invalid_blocks()
+        return self._loads.take_invalid_blocks() | self._step_loads.take_invalid_blocks()
 
     def take_report(self) -> WorkerReport | None:
         state = WorkerState(
@@ -225,11 +222,8 @@ class Runner:
         )
         news = {self._place: state} if state != self._reported else {}
         self._reported = state
-        released = list(_take_done(self._copying_saves))
-        ended = _take_done(self._open_saves)
-        saves = [(job, bool(ended[job]) and job not in self._cut_saves) for job in ended]
-        self._cut_saves.difference_update(ended)
-        loads = self._loads.take_ends()
+        released, saves = self._saves.take_released(), self._saves.take_ends()
+        loads = self._loads.take_ends() + self._step_loads.take_ends()
         has_news = news or released or saves or loads
         return WorkerReport(news, released, saves, loads) if has_news else None
 
@@ -242,7 +236,3 @@ class Runner:
         # Saves first: an engine that exits has only seconds to flush them.
         for mover in reversed(self._movers):
             mover.lane.close()
-
-
-def _take_done(futures: dict[int, Future[Any]]) -> dict[int, Any]:
-    return {job: futures.pop(job).result() for job in list(futures) if futures[job].done()}
