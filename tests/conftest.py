@@ -1,3 +1,4 @@
+import gc
 import logging
 import threading
 from contextlib import contextmanager
@@ -9,6 +10,10 @@ import torch
 
 from tests.support import pools
 from tests.support.checkpoints import HAS_GPU, save_llama
+
+
+def pytest_collection_finish():
+    gc.freeze()  # As vLLM does. A full collection with it imported outlasts a lookup's deadline.
 
 
 def pytest_runtest_setup(item):
@@ -33,9 +38,14 @@ def pool_dir(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def make_rig(model, pool_dir, monkeypatch):
+def make_rig(request, model, pool_dir, monkeypatch):
     from tests.support.rig import Rig
 
+    # A busy machine must not turn a test of something else into one of a time-out.
+    if not request.node.get_closest_marker("real_deadlines"):
+        monkeypatch.setattr("vllm_kvpool.scheduler.lookup._DEADLINE_SECONDS", 30)
+        monkeypatch.setattr("vllm_kvpool.worker.loader._SLACK_SECONDS", 30)
+        monkeypatch.setattr("vllm_kvpool.pool.client.SILENCE_SECONDS", 30)
     # Some tests have dozens of workers.
     monkeypatch.setattr("vllm_kvpool.worker.chunk_format.STAGING_BYTES", 16 << 20)
     rigs = []

@@ -214,8 +214,7 @@ def test_help_has_every_setting_and_the_exit_codes():
 
 def test_status_names_the_field_in_which_two_real_engines_differ(make_rig):
     make_rig(), make_rig(engine={"hf_overrides": {"rms_norm_eps": 0.5}})
-    command = [*pools.KVPOOL, "status"]
-    pools.wait_until(lambda: "does not share" in subprocess.check_output(command, text=True))
-    differences = re.findall(r"(\S+) is (.*) here", subprocess.check_output(command, text=True))
+    pools.wait_until(lambda: "does not share" in succeed("status"))
+    differences = re.findall(r"(\S+) is (.*) here", succeed("status"))
     assert {name for name, _ in differences} == {"model.config.rms_norm_eps"}
     assert ("model.config.rms_norm_eps", "0.5") in differences

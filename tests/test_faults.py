@@ -17,6 +17,8 @@ from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool.client import Session
 from vllm_kvpool.pool.network import free_ports
 
+pytestmark = pytest.mark.real_deadlines
+
 WORST_WAIT_SECONDS = 2
 RECOVERY_SECONDS = 15
 OUTAGE_SECONDS = 3

@@ -265,7 +265,6 @@ def test_a_bad_chunk_is_recomputed_and_replaced(make_rig, load_async, read_in_pl
 
 @both_modes
 def test_memory_that_is_reused_after_its_lease_has_run_out(make_rig, monkeypatch, load_async):
-    monkeypatch.setattr("vllm_kvpool.worker.loader._SLACK_SECONDS", 60)
     rig = make_rig(load_async=load_async, pool_size="16MiB")
     rig.run(prompt(300))
     rig.forget_local_cache()

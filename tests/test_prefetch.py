@@ -94,7 +94,6 @@ def test_a_corrupt_prefetched_chunk_is_not_served_twice(make_engine, master, els
 
 def test_a_slow_network_shortens_the_hit_to_what_is_on_this_host(make_engine, monkeypatch):
     monkeypatch.setattr("vllm_kvpool.scheduler.policy._TRIAL_EVERY_SECONDS", 1e9)
-    monkeypatch.setattr("vllm_kvpool.worker.loader._SLACK_SECONDS", 60)
     rig = make_engine(seeds=4, load_policy="auto")
     rig.runner._pace.compute_seconds = lambda tokens: 0.3
     with pools.connect(rig.planner._settings.master_server_address) as session:

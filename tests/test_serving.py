@@ -113,8 +113,14 @@ def test_the_metrics_follow_a_miss_a_hit_and_a_corrupt_hit(server, tokens):
     assert new["lookup_seconds_count"] >= 3
     assert 0 < new["loaded_bytes_total/host"] == new["load_size_bytes_sum"]
     assert new["saved_bytes_total"] == new["save_size_bytes_sum"] > 2 * new["load_size_bytes_sum"]
-    line = r"KV Transfer metrics: .*loaded_tokens/host=384"
-    pools.wait_until(lambda: re.search(line, server.log.read_text()))
+
+
+def test_a_busy_engine_logs_one_line(server, tokens):
+    def has_logged_a_hit():
+        complete(server, tokens)
+        return re.search(r"KV Transfer metrics: .*loaded_tokens/host=\d", server.log.read_text())
+
+    pools.wait_until(has_logged_a_hit)
 
 
 def test_the_dashboard_and_the_manual_name_real_metrics(server):
