@@ -288,3 +288,11 @@ def test_a_containers_memory_limit_counts(tmp_path, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert available_bytes(tmp_path) == 600
+
+
+def test_an_engine_says_which_of_its_settings_a_running_server_lacks(tmp_path, log):
+    pools.serve()
+    launch.meet_pool(PoolSettings(pool_size=pools.POOL_SIZE))
+    assert "not used" not in log.text
+    launch.meet_pool(PoolSettings(pool_size="1GiB", ssd=tmp_path))
+    assert "pool size is not used" in log.text and "ssd is not used" in log.text

@@ -163,6 +163,8 @@ def test_a_subscriber_hears_of_stored_chunks_as_of_the_devices_own_blocks(server
         ({"max_offload_tokens": 300}, 256),
         ({"max_offload_tokens": 0}, 0),
         ({"max_offload_tokens": "lots"}, 0),
+        ({"skip-save": True}, 0),
+        ({"max_load_tokens": 5, "remote_host": "another connector's"}, 384),
     ],
 )
 def test_a_request_limits_its_own_save(server, tokens, params, saved):

@@ -14,6 +14,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def working_set(text: str) -> int:
+    if int(text) < 3:
+        raise argparse.ArgumentTypeError("at least 3, or the CPU's pool would be too small")
+    return int(text)
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.serving",
@@ -27,7 +33,13 @@ def make_parser() -> argparse.ArgumentParser:
     add("--workloads", nargs="+", choices=WORKLOAD_TITLES, help="by default, all that can run")
     number("--clients", nargs="+", default=[4, 8, 16], help="for conversations" + default)
     number("--unique-clients", nargs="+", default=[1, 8], help="for unique traffic" + default)
-    number("--working-set", default=32, help="in GiB at full size" + default)
+    add(
+        "--working-set",
+        type=working_set,
+        metavar="N",
+        default=32,
+        help="in GiB at full size" + default,
+    )
     add("--sticky", action="store_true", help="keep each conversation on one engine")
     add("--trace", type=Path, metavar="PATH", help="a Mooncake-format .jsonl or .jsonl.gz")
     number("--trace-one-in", default=64, help="replay one conversation in N" + default)

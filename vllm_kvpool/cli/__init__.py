@@ -24,7 +24,7 @@ environment:
 
 exit codes:
   0    done
-  1    the pool does not answer, a check failed, or nothing was cleared
+  1    the pool does not answer, a check failed, or `clear` was called off
   2    a bad option or installation
   130  interrupted
 """

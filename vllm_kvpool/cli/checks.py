@@ -115,22 +115,27 @@ def lock_limit(settings: PoolSettings) -> str:
     if limit == resource.RLIM_INFINITY:
         return "unlimited"
     seen = Size(limit).human_readable()
-    if settings.protocol != "rdma":
+    if settings.protocol != "rdma" or not _active_rdma_devices():
         return f"{seen}, which only RDMA would outgrow"
     fix = "ulimit -l unlimited (Docker: --ulimit memlock=-1; systemd: LimitMEMLOCK=infinity)"
     # Root is usually exempt.
     raise Failure(f"{seen}, but RDMA locks the whole pool", fix, is_fatal=os.geteuid() != 0)
 
 
-def rdma(settings: PoolSettings) -> str:
+def _active_rdma_devices() -> list[str]:
     states = _RDMA_DEVICES.glob("*/ports/*/state")
-    active = sorted({path.parents[2].name for path in states if "ACTIVE" in path.read_text()})
+    return sorted({path.parents[2].name for path in states if "ACTIVE" in path.read_text()})
+
+
+def rdma(settings: PoolSettings) -> str:
+    active = _active_rdma_devices()
     seen = f"active: {', '.join(active) or 'none'}"
     if settings.protocol != "rdma":
         return f"{seen}; TCP needs none"
     if not active:
-        fix = "load the driver and bring a port up (see `ibv_devinfo`), or use --protocol tcp"
-        raise Failure(seen, fix)
+        fix = "load the driver and bring a port up (see `ibv_devinfo`), or set protocol to tcp"
+        problem = f"{seen}, so TCP is used. A Mooncake file that names no protocol means rdma"
+        raise Failure(problem, fix, is_fatal=bool(settings.device_name))
     if missing := set(filter(None, settings.device_name.split(","))) - set(active):
         raise Failure(f"{', '.join(sorted(missing))} is not active", f"use {','.join(active)}")
     return seen

@@ -116,7 +116,11 @@ def _describe(status: Record) -> Iterator[str]:
             line += f", {_size(ssd['capacity_bytes'])} in {ssd['directory']}"
             line += f"\n    SSD problem: {ssd['problem']}" if ssd["problem"] else ""
         yield line
-    yield "\nEngines" if status["engines"] else "\nNo engine has connected."
+    yield (
+        "\nEngines"
+        if status["engines"]
+        else "\nNo engine is listed yet. Each appears with its first request."
+    )
     for engine in status["engines"]:
         yield from _describe_engine(engine)
 
@@ -128,7 +132,9 @@ def _describe_engine(engine: Record) -> Iterator[str]:
     yield f"    found {engine['keys_found']:,} of {engine['keys_asked']:,} keys"
     if engine["connections"] and (other := engine["differs_from"]):
         yield f"    does not share with {other['host']} pid {other['pid']}:"
-        for name, (ours, theirs) in list(other["fields"].items())[:_MAX_FIELDS_SHOWN]:
+        # A digest is often a mere consequence of a field that can be read.
+        fields = sorted(other["fields"].items(), key=lambda each: "(digest" in str(each[1]))
+        for name, (ours, theirs) in fields[:_MAX_FIELDS_SHOWN]:
             yield f"      {name} is {ours or 'absent'} here and {theirs or 'absent'} there"
         if (more := len(other["fields"]) - _MAX_FIELDS_SHOWN) > 0:
             yield f"      and {more} more fields (see --json)"

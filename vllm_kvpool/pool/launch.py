@@ -49,8 +49,16 @@ def meet_pool(settings: PoolSettings) -> None:
     session.close()
     size = session.greeting.pool_bytes
     logger.info("KV pool: this host holds %.2f GiB (pid %d).", size / 2**30, session.greeting.pid)
-    if settings.pool_size is not None and abs(settings.pool_size - size) > MIN_POOL_BYTES:
-        logger.warning("KV pool: pool_size is ignored, since the server was already running.")
+    unused = {
+        "pool size": settings.pool_size and abs(settings.pool_size - size) > MIN_POOL_BYTES,
+        "ssd": settings.ssd and str(settings.ssd) != session.greeting.ssd,
+    }
+    for name in filter(unused.get, unused):
+        logger.warning(
+            "KV pool: this engine's %s is not used, since the server was already running. To "
+            "change that, stop its engines, and then pid %d.",
+            *(name, session.greeting.pid),
+        )
 
 
 def start_server(settings: PoolSettings, files: ServerFiles, idle_seconds: float) -> None:

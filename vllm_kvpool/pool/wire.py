@@ -29,6 +29,7 @@ class Greeting:
     pid: int
     on_demand: bool
     """It exits when idle, so engines may start it again. Otherwise that is up to the operator."""
+    ssd: str | None
     prefetches: bool
     pool_bytes: int
     part_bytes: int

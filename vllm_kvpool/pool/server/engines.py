@@ -58,13 +58,13 @@ def _patiently(conversation: wire.Wire, work: Callable[..., object], *arguments:
 class Engines:
     """The open connections, each served by a thread. A killed engine's close with it."""
 
-    def __init__(self, store: Store, admin: Admin, on_demand: bool) -> None:
+    def __init__(self, store: Store, admin: Admin, on_demand: bool, ssd: str | None) -> None:
         self._admin = admin
         self._store = store
         self._prefetcher = Prefetcher(store)
         sizes = (store.segment.size, store.segment.part_size) if store.segment else (0, 0)
         has_ring = bool(store.segment and store.segment.ring_size)
-        self._greeting = wire.Greeting(wire.VERSION, os.getpid(), on_demand, has_ring, *sizes)
+        self._greeting = wire.Greeting(wire.VERSION, os.getpid(), on_demand, ssd, has_ring, *sizes)
         self._threads: dict[socket.socket, threading.Thread] = {}
         self._last_seen = time.monotonic()
 

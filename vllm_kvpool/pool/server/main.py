@@ -56,7 +56,8 @@ def serve(settings: ServerSettings, on_ready: Callable[[], object]) -> NoReturn:
             logger.info("Keeping up to %s in %s.", Size(ssd.size).human_readable(), ssd.root)
         admin = Admin(str(files.socket), store, master, ssd, settings.in_cluster())
         stack.callback(admin.close)
-        engines = Engines(store, admin, on_demand=settings.idle_timeout is not None)
+        on_demand = settings.idle_timeout is not None
+        engines = Engines(store, admin, on_demand, str(settings.ssd) if ssd else None)
         stack.callback(engines.close)
         listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         files.socket.unlink(missing_ok=True)
@@ -101,7 +102,10 @@ def _take_over(files: ServerFiles) -> FileLock:
             return lock
         if files.socket.exists():
             break
-    raise PoolError(f"a pool server is already running at {files.socket}")
+    raise PoolError(
+        f"a pool server is already running at {files.socket}. To replace it, stop its engines, and "
+        "then the process that `kvpool status` lists under Hosts"
+    )
 
 
 def _send_native_output_to(log: Path) -> None:
