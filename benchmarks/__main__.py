@@ -39,6 +39,8 @@ def _parse(has_gpu: bool) -> argparse.Namespace:
     parser.add_argument("--model", choices=_MODELS, default="8b" if has_gpu else "wide")
     parser.add_argument("--block-size", type=int, default=geometry.BLOCK_SIZE if has_gpu else 32)
     parser.add_argument("--repeats", type=int, default=7)
+    # The CPU would take minutes.
+    parser.add_argument("--recomputes", action=argparse.BooleanOptionalAction, default=has_gpu)
     parser.add_argument("--json", type=Path, help="also write the tables to this file")
     arguments = parser.parse_args()
     if any(length < 2 * _LENGTH_UNIT or length % _LENGTH_UNIT for length in arguments.lengths):
@@ -58,7 +60,8 @@ def main() -> None:
         print(figures, flush=True)
     new_tokens = [0, _NEW_TOKENS] if has_gpu else [0]
     model, lengths = _MODELS[arguments.model], arguments.lengths
-    trial = Trial(has_gpu, model, arguments.block_size, lengths, new_tokens, arguments.repeats)
+    runs = arguments.repeats, arguments.recomputes
+    trial = Trial(has_gpu, model, arguments.block_size, lengths, new_tokens, *runs)
     first_token = FirstToken(folder, trial)
     for name, run in _PARTS.items():
         if name in arguments.parts:

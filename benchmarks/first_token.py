@@ -29,6 +29,7 @@ class Trial(NamedTuple):
     new_tokens: Sequence[int]
     """Each hit is timed with each of these numbers of tokens after it."""
     repeats: int
+    recomputes: bool
 
 
 class FirstToken:
@@ -84,7 +85,7 @@ class FirstToken:
             assert answer.cached_tokens == 0, answer
             return float(answer.milliseconds)
 
-        if self._trial.has_gpu:  # The CPU would take minutes.
+        if self._trial.recomputes:
             self._measure(name, miss)
 
     def _save_prompts(self, engine: Engine, seed: int = 0) -> None:
@@ -132,21 +133,21 @@ class FirstToken:
     def run_this_host(self) -> None:
         contenders = {
             "ours": (connector(_OURS), {}),
-            "by_layer": (connector(_OURS, use_layerwise="auto"), {}),
+            "asynchronous": (connector(_OURS, load_async=True), {}),
         }
         if self._trial.has_gpu:
             private = connector("OffloadingConnector", cpu_bytes_to_use=self._host_bytes)
             contenders["offloading"] = (private, {})
         with (
             our_pool(self._folder / "pool", 2 * self._host_bytes),
-            self._engines(**contenders) as (ours, by_layer, *offloading),
+            self._engines(**contenders) as (ours, asynchronous, *offloading),
         ):
-            for engine in (ours, by_layer):
+            for engine in (ours, asynchronous):
                 engine.call("totals")  # Waits for the pool to be pinned.
             for engine in offloading:
                 self._measure_peer("OffloadingConnector", engine)
-            self._measure_ours(_OURS, ours, writer=by_layer)
-            self._measure_ours(f"{_OURS}, use_layerwise=auto", by_layer, writer=ours, seed=-1)
+            self._measure_ours(_OURS, ours, writer=asynchronous)
+            self._measure_ours(f"{_OURS}, load_async=true", asynchronous, writer=ours, seed=-1)
             self._measure_misses(f"Recompute, {_OURS} saving", ours)
             self.dropped_save_tokens = ours.call("totals")["dropped_save_tokens"]
 

@@ -72,7 +72,7 @@ def main() -> None:
     setups = {
         str(index): Setup(
             {"model": str(geometry.save_model(folder / str(index), config))} | common | arguments,
-            connector("KVPoolConnector"),
+            connector("KVPoolConnector", load_async=True),  # By layer, it would share the card.
             {},
         )
         for index, (config, arguments) in enumerate(models.values())

@@ -1,9 +1,14 @@
 """The link's ceiling, and the worker's rates and memory, with no engine on the card."""
 
+import operator
 import random
+import socket
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -42,8 +47,25 @@ def pinned_copy_rate() -> float:
     return _rate(lambda _: gpu.copy_(host))
 
 
+def loopback_rate(connections: int) -> float:
+    source, target = (
+        torch.ones(connections, _BYTES // connections, dtype=torch.uint8) for _ in "st"
+    )
+    with ExitStack() as stack:
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        calls: list[Callable[[], object]] = []
+        for sent, received in zip(source.numpy(), target.numpy(), strict=True):
+            sender = stack.enter_context(socket.create_connection(listener.getsockname()))
+            receiver = stack.enter_context(listener.accept()[0])
+            calls.append(partial(sender.sendall, sent))
+            calls.append(partial(receiver.recv_into, received, 0, socket.MSG_WAITALL))
+        threads = stack.enter_context(ThreadPoolExecutor(len(calls)))
+        return _rate(lambda _: list(threads.map(operator.call, calls)))
+
+
 def measure(folder: Path) -> dict[str, float]:
     figures = {"Pinned copy to the GPU, GB/s": pinned_copy_rate()}
+    figures["Plain sockets over loopback, GB/s"] = max(map(loopback_rate, (4, 8, 16)))
     blocks = _TOKENS // geometry.BLOCK_SIZE
     shape = (
         geometry.LAYERS,

@@ -60,6 +60,17 @@ def make_rig(request, model, pool_dir, monkeypatch):
 
 
 @pytest.fixture
+def eager_dma(monkeypatch):
+    """The copy engines otherwise take only loads far longer than a test's."""
+
+    def gains(copy, in_stages, model_is_idle, link_is_busy):
+        return in_stages or model_is_idle
+
+    if HAS_GPU:
+        monkeypatch.setattr("vllm_kvpool.device.cuda._gains_from_dma", gains)
+
+
+@pytest.fixture
 def hold():
     """Stall a loader's or saver's thread for the length of a `with` block."""
 

@@ -21,6 +21,7 @@ from vllm_kvpool.worker.chunk_format import ChunkFormat
 
 BLOCKS, BLOCK = 8, 16
 MASK = 2**64 - 1
+pytestmark = pytest.mark.usefixtures("eager_dma")
 
 
 def documented_object(key, layers):
@@ -69,8 +70,8 @@ class Copier:
         for address in self.ranges:
             self.device.unpin(address)
 
-    def _pages(self, key, block_ids, start=0):
-        return self.format.pages([Span(0, start, 2 * BLOCK, [key], block_ids[start // BLOCK :])])
+    def _blocks(self, key, block_ids, start=0):
+        return self.format.blocks([Span(0, start, 2 * BLOCK, [key], block_ids[start // BLOCK :])])
 
     def _copy(self, copy, *arguments):
         stream = self.device.stream(1)  # Its tables have to grow.
@@ -78,12 +79,15 @@ class Copier:
         return stream.start(copy, *arguments)()
 
     def save(self, key, block_ids):
-        copy = self.format.plan_save([key], self.slots, self._pages(key, block_ids))
+        copy = self.format.plan_save([key], self.slots, self._blocks(key, block_ids))
         self.format.seal(self.slots, self._copy(copy))
 
     def load(self, key, block_ids, start=0):
-        trailers, pages = self.format.read_trailers(self.slots), self._pages(key, block_ids, start)
-        copy = self.format.plan_load([key], self.slots, pages, trailers.sums)
+        trailers, blocks = (
+            self.format.read_trailers(self.slots),
+            self._blocks(key, block_ids, start),
+        )
+        copy = self.format.plan_load([key], self.slots, blocks, trailers.sums)
         layers, markers = range(len(self.layers) * (self.way == "in stages")), []
         stages = [Stage(slice(layer, layer + 1), markers.append) for layer in layers]
         sums = self._copy(copy, self.way == "alone", stages)

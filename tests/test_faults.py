@@ -16,6 +16,7 @@ from tests.support.modes import both_modes
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool.client import Session
 from vllm_kvpool.pool.network import free_ports
+from vllm_kvpool.pool.server import places
 
 pytestmark = pytest.mark.real_deadlines
 
@@ -90,7 +91,12 @@ def test_a_fault_under_load_costs_a_short_wait_and_heals(
     traffic.run_until_it_hits()
 
     # The worst moment: a hit has been promised, and saves hold blocks.
-    rig.before_next_load(lambda: [each.send_signal(fault) for each in reversed(targets)])
+    def strike():
+        time.sleep(places._FRESH_SECONDS)  # Until then this load would need no master.
+        for each in reversed(targets):
+            each.send_signal(fault)
+
+    rig.before_next_load(strike)
     try:
         traffic.run_for(OUTAGE_SECONDS)
     finally:

@@ -12,6 +12,7 @@ from tests.support.checkpoints import prompt
 from tests.support.rig import CHUNK
 
 LAYERS = [f"model.layers.{index}.attn" for index in range(3)]
+pytestmark = pytest.mark.usefixtures("eager_dma")
 
 
 @pytest.fixture
@@ -61,6 +62,26 @@ def test_small_layers_share_a_stage(make_rig, make_loader, monkeypatch):
     two_layers = 4 * rig.format.payload_bytes * 2 // 3
     monkeypatch.setattr("vllm_kvpool.worker.stages._MIN_STAGE_BYTES", two_layers)
     assert rig.run(prompt(300)).computed == 300 - 256 and rig.stages == [[8, 4]]
+
+
+def test_only_the_first_and_last_stages_are_small(make_rig, make_loader):
+    shape = Shape(("full",) * 32, heads=1)
+    make_rig(shape=shape).run(prompt(CHUNK + 1))
+    rig = make_loader(shape=shape)
+    assert rig.run(prompt(CHUNK + 1)).computed == 1
+    assert rig.stages == [[1, 1, 2, 4, 6, 6, 6, 3, 2, 1]]
+
+
+@pytest.mark.parametrize("is_corrupt", [False, True])
+def test_the_head_of_a_long_load_goes_ahead_whole(make_rig, make_loader, monkeypatch, is_corrupt):
+    monkeypatch.setattr("vllm_kvpool.worker.intake._LONG_LOAD_CHUNKS", 12)
+    make_rig().run(prompt(800))
+    rig = make_loader()
+    if is_corrupt:
+        pools.overwrite(rig.keys(prompt(800))[1], rig.object_bytes, b"\xff" * 64)
+    rig.run(prompt(800))
+    assert rig.stages == [[], [10, 10, 10]]
+    assert rig.totals["loaded_tokens"] == (1 if is_corrupt else 12) * CHUNK
 
 
 def test_several_requests_and_shards_go_through_the_layers_together(make_rig, make_loader):
@@ -136,17 +157,28 @@ def test_a_bug_in_the_load_opens_every_gate(make_rig, make_loader):
     assert rig.run(prompt(300)).computed > 300
 
 
-def test_auto_goes_by_layer_only_while_no_other_request_would_wait(make_rig, make_loader):
+def test_the_default_goes_by_layer_only_while_no_other_request_would_wait(make_rig, make_loader):
     producer = make_rig()
     for seed in range(3):
         producer.run(prompt(300, seed))
-    rig = make_loader(use_layerwise="auto")
+    rig = make_loader(use_layerwise=None)
     assert rig.run(prompt(300, 0)).computed == 44 and rig.stages == [[4, 4, 4]]
     other = rig.add(prompt(10), max_tokens=1000)
     rig.step_until(rig.add(prompt(300, 1)).request.is_finished)
     rig.abort(other.request)
     assert rig.run(prompt(300, 2)).computed == 44 and rig.stages[1:] == [[], [4, 4, 4]]
     assert rig.totals["loaded_tokens"] == 3 * 256
+
+
+@pytest.mark.parametrize("option", [{"load_async": True}, {"read_in_place": False}], ids=str)
+def test_the_default_is_asynchronous_with(make_rig, make_loader, option):
+    make_rig().run(prompt(300))
+    rig = make_loader(use_layerwise=None, **option)
+    outcome = rig.add(prompt(300))
+    rig.step_until(lambda: rig.plans[-1][0])
+    assert outcome.computed == 0
+    rig.finish()
+    assert outcome.computed == 44
 
 
 def test_auto_holds_no_step_up_for_another_host(make_rig, make_loader, tmp_path):
@@ -187,3 +219,21 @@ def test_a_layer_waits_on_the_device_for_a_copy_that_is_late(make_rig, make_load
         rig.runner._device.hold_model_until = lambda marker: None
         with pytest.raises(AssertionError, match="wrong KV"):
             rig.run(prompt(300))
+
+
+@pytest.mark.gpu
+def test_a_layer_waits_on_the_device_for_a_head_that_is_late(make_rig, make_loader, monkeypatch):
+    monkeypatch.setattr("vllm_kvpool.worker.intake._LONG_LOAD_CHUNKS", 12)
+    make_rig().run(prompt(800))
+    rig = make_loader()
+    stream = rig.runner._loader._stream
+    start = stream.start
+
+    def start_the_head_late(copy, model_is_idle, stages):
+        if not stages:
+            with torch.cuda.stream(stream._slots[1].stream):  # The slot of the first copy.
+                torch.cuda._sleep(1_000_000_000)
+        return start(copy, model_is_idle, stages)
+
+    stream.start = start_the_head_late
+    assert rig.run(prompt(800)).computed == 800 - 768

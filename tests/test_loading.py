@@ -55,8 +55,7 @@ def test_a_local_hit_that_ends_inside_a_chunk_is_left_alone(make_rig, load_async
     consumer.run(prompt(300))
     ((load,),) = [loads for loads, _ in consumer.plans if loads]
     assert (load.start, load.end) == (CHUNK + BLOCK, 256)
-    pages = consumer.format.pages(load.spans)
-    assert not pages[0, 0].any() and pages[0, 1].all()
+    assert (consumer.format.blocks(load.spans)[0] >= 0).tolist() == [False, True]
 
 
 @both_routes

@@ -43,7 +43,8 @@ def adapt(
     if settings.use_layerwise == "auto" and settings.load_async:
         # With more workers, a synchronous load would put saves off, or hold up other engines.
         is_alone = config.parallel_config.world_size_across_dp == 1
-        changes["use_layerwise"] = "auto" if recovers and is_alone else False
+        gains = recovers and is_alone and settings.read_in_place
+        changes["use_layerwise"] = "auto" if gains else False
     elif recovers and settings.use_layerwise:
         changes["load_async"] = False
     elif not recovers and (settings.use_layerwise or not settings.load_async):

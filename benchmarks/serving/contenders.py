@@ -15,11 +15,11 @@ from vllm_kvpool.pool.network import free_ports
 TITLES = {
     "none": "No connector",
     "kvpool": "KVPoolConnector",
-    "by-layer": "KVPoolConnector, use_layerwise=auto",
+    "async": "KVPoolConnector, load_async=true",
     "offloading": "OffloadingConnector",
     "mooncake": "MooncakeStoreConnector, tuned",
 }
-_OURS = ("kvpool", "by-layer")
+_OURS = ("kvpool", "async")
 _CPU_ARGUMENTS = ["--enforce-eager", "--block-size=32", "--distributed-executor-backend=uni"]
 
 
@@ -37,7 +37,7 @@ def _transfer(name: str, engine: int, scale: Scale) -> dict[str, Any] | None:
     return {
         "none": None,
         "kvpool": connector("KVPoolConnector"),
-        "by-layer": connector("KVPoolConnector", use_layerwise="auto"),
+        "async": connector("KVPoolConnector", load_async=True),
         "offloading": connector(
             "OffloadingConnector", cpu_bytes_to_use=scale.host_bytes // ENGINES
         ),

@@ -67,6 +67,7 @@ def engine_config(model, arguments, transfer):
 
 def transfer_config(role, options):
     defaults = {"pool_size": pools.POOL_SIZE, "chunk_size": CHUNK, "load_policy": "always"}
+    defaults["use_layerwise"] = False  # Or how a test loads would depend on its other requests.
     return {
         "kv_connector": "KVPoolConnector",
         "kv_role": role,

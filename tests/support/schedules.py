@@ -34,7 +34,7 @@ MAX_STEPS_TO_FINISH = 10_000
 PARAMETERS = [None, "text", {"cache_salt": "a"}, *[{"do_remote_decode": True}] * 2]
 PARAMETERS += [{"do_remote_prefill": True}] * 2
 PARAMETERS += [{"skip_load": True}, {"max_offload_tokens": 100}]
-LOAD_MODES = [{}, {}, {"load_async": False}, {"use_layerwise": True}, {"use_layerwise": "auto"}]
+LOAD_MODES = [{}, {"load_async": False}, {"use_layerwise": True}, *[{"use_layerwise": None}] * 2]
 
 # Engines of one family share the pool, with whichever options they are listed with.
 PLAIN = [(Shape(("full",) * 2, heads=1), {})]

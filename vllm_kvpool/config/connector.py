@@ -24,7 +24,7 @@ class ConnectorSettings(PoolSettings):
     read_in_place: Switch = True
     chunk_size: Count | None = None
     cache_prefix: Annotated[str, Field(coerce_numbers_to_str=True)] = ""
-    use_layerwise: Annotated[bool | Literal["auto"], AnyCase] = False
+    use_layerwise: Annotated[bool | Literal["auto"], AnyCase] = "auto"
     save_decode_cache: Switch = False
     discard_partial_chunks: Switch = True
     store_tp_size: Count | None = None
@@ -56,6 +56,8 @@ class ConnectorSettings(PoolSettings):
             notes += unneeded.notes(variables, reasons)
         notes += [note for name, _, note in implied if note and name not in given]
         options = {name: value for name, value, _ in implied if value is not None} | given
+        if "load_async" in options:
+            options.setdefault("use_layerwise", False)  # They have chosen how to load.
         if path and "master_server_address" not in options:
             raise SetupError(
                 f"{path} has no master_server_address: add one, or unset MOONCAKE_CONFIG_PATH "

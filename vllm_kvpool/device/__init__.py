@@ -34,6 +34,10 @@ class Copy(NamedTuple):
     pages: Words
     """The addresses that FIRST_PAGE indexes. For a 0, a load only sums and a save does nothing."""
 
+    @property
+    def run_bytes(self) -> Words:
+        return self.runs[:, PAGE_COUNT] * self.runs[:, PAGE_BYTES]
+
 
 class Stage(NamedTuple):
     """Some consecutive runs of a load."""
@@ -56,6 +60,7 @@ class CopyStream(Protocol):
 
         At most two copies may be awaiting that call, and they may overlap. A load may say that
         the model is idle, or go in stages, and then takes the fastest way across the link.
+        Stages begin after the copy before them, so their markers stand for that one too.
         """
 
     def drain(self) -> None: ...

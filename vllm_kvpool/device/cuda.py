@@ -18,6 +18,18 @@ from vllm_kvpool.device import Copy, Stage, Words, dma, triton_kernel
 _BYTES_IN_FLIGHT = 128 << 10
 _MAX_PROGRAMS_BESIDE_MODEL = 16
 _PROGRAMS_ALONE = 128
+_MIN_STAGED_DMA_BYTES = 256 << 20
+
+
+def _gains_from_dma(copy: Copy, in_stages: bool, model_is_idle: bool, link_is_busy: bool) -> bool:
+    """It is faster, but queuing it takes the thread half as long as the copy takes the link.
+
+    A running model's own small copies would queue behind it for 10 ms and more. One that waits for
+    stages has made them already.
+    """
+    if in_stages:
+        return bool(copy.run_bytes.sum() >= _MIN_STAGED_DMA_BYTES)
+    return model_is_idle and link_is_busy
 
 
 def _programs_beside_model(runs: Words) -> int:
@@ -50,30 +62,30 @@ class CudaStream:
     def __init__(self, gpu: torch.device, usual_words: int, pinned_starts: set[int]) -> None:
         self._pinned_starts = pinned_starts
         self._slots = [_Slot(gpu, usual_words) for _ in range(2)]
-        self._turns = itertools.cycle(self._slots)
+        self._turns = itertools.pairwise(itertools.cycle(self._slots))
         # The stages of one copy overlap in the same way, by having their DMA here.
         self._stage_link = torch.cuda.Stream(gpu, priority=-1)
 
     def start(
         self, copy: Copy, model_is_idle: bool = False, stages: Sequence[Stage] = ()
     ) -> Callable[[], Words]:
-        slot, run_words = next(self._turns), copy.runs.size
+        (last, slot), run_words = next(self._turns), copy.runs.size
         torch.cuda.set_device(slot.stream.device)  # A new thread would open a context on GPU 0.
         on_host, on_device = slot.tables(run_words + copy.pages.size)
         table: Words = on_host.numpy()
         runs = table[:run_words].reshape(copy.runs.shape)
         runs[:], table[run_words:] = copy.runs, copy.pages
         runs[:, device.FIRST_PAGE] += np.uint64(run_words)
-        # A running model's own small copies would queue behind DMA for 10 ms and more. One that
-        # waits for the stages has made them already.
+        link_is_busy = not last.stream.query()
         by_dma = np.zeros(len(runs), bool)
-        if model_is_idle or stages:
+        if _gains_from_dma(copy, bool(stages), model_is_idle, link_is_busy):
             by_dma = dma.suits(copy)
             runs[by_dma, device.MODE] = device.CHECK
+        edges = dma.edges(self._pinned_starts if by_dma.any() else ())
 
         def queue(part: slice, link: torch.cuda.Stream) -> None:
             if len(large := copy.runs[part][by_dma[part]]):
-                dma.start(Copy(large, copy.pages), self._pinned_starts, link.cuda_stream)
+                dma.start(Copy(large, copy.pages), edges, link.cuda_stream)
                 if link is not slot.stream:
                     slot.stream.wait_stream(link)
             # Sums of what has arrived are over too soon to keep anything from the model.
@@ -85,6 +97,9 @@ class CudaStream:
         # Inference mode, because vLLM may have been in it when the tables were made.
         with torch.inference_mode(), torch.cuda.stream(slot.stream):
             on_device.copy_(on_host, non_blocking=True)
+            if stages and link_is_busy:
+                slot.stream.wait_stream(last.stream)
+                self._stage_link.wait_stream(last.stream)
             for stage in stages:
                 queue(stage.runs, self._stage_link)
                 stage.on_queued(slot.stream.record_event())

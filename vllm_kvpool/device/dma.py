@@ -26,26 +26,30 @@ def suits(copy: Copy) -> NDArray[np.bool_]:
     return chosen
 
 
-def _pieces(copy: Copy, pinned_starts: Collection[int]) -> Words:
-    """Rows of targets, sources and sizes. The driver refuses a piece in two pinned ranges."""
+def edges(pinned_starts: Collection[int]) -> Words:
+    """Where pages are cut, since the driver refuses a piece in two pinned ranges."""
+    return np.sort(np.array([*pinned_starts, 2**64 - 1], np.uint64))
+
+
+def _pieces(copy: Copy, cuts: Words) -> Words:
+    """Rows of targets, sources and sizes."""
     counts = copy.runs[:, PAGE_COUNT].astype(np.intp)
     runs = copy.runs.repeat(counts, axis=0)
     in_run = (np.arange(len(runs)) - (counts.cumsum() - counts).repeat(counts)).astype(np.uint64)
     sizes = runs[:, PAGE_BYTES]
     targets, sources = copy.pages[runs[:, FIRST_PAGE] + in_run], runs[:, HOST] + in_run * sizes
-    rest = np.array([targets, sources, sizes])
-    starts, pieces = np.sort(np.array([*pinned_starts, 2**64 - 1], np.uint64)), []
+    rest, pieces = np.array([targets, sources, sizes]), []
     while rest.size:
         targets, sources, sizes = rest
-        fitting = np.minimum(sizes, starts[starts.searchsorted(sources, "right")] - sources)
+        fitting = np.minimum(sizes, cuts[cuts.searchsorted(sources, "right")] - sources)
         pieces.append(np.array([targets, sources, fitting]))
         rest = np.array([targets + fitting, sources + fitting, sizes - fitting])[:, sizes > fitting]
     return np.hstack(pieces)
 
 
-def start(copy: Copy, pinned_starts: Collection[int], stream_handle: int) -> None:
+def start(copy: Copy, cuts: Words, stream_handle: int) -> None:
     assert _memcpy_batch is not None
-    targets, sources, sizes = np.ascontiguousarray(_pieces(copy, pinned_starts))
+    targets, sources, sizes = np.ascontiguousarray(_pieces(copy, cuts))
     first_row, failed_row = ctypes.c_size_t(0), ctypes.c_size_t()
     status = _memcpy_batch(
         *(targets.ctypes, sources.ctypes, sizes.ctypes, ctypes.c_size_t(len(sizes))),

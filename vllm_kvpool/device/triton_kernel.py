@@ -6,8 +6,9 @@ import triton.language as tl
 
 from vllm_kvpool import device
 
-_WARPS = 16
-TILE_BYTES = 32 << 10
+# One access for each thread. Given several, the compiler may wait for each before the next.
+_WARPS = 32
+TILE_BYTES = _WARPS * 32 * device.ALIGNMENT
 
 # A kernel sees only such globals.
 _HOST = tl.constexpr(device.HOST)

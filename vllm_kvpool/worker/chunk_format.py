@@ -24,6 +24,10 @@ STAGING_BYTES = 256 << 20
 # The payload's bytes, the layers, the encoding, a magic word and the version.
 _FOOTER = struct.Struct("<QII6sH")
 _OBJECT_ALIGNMENT = 4096
+_NO_BLOCK = np.iinfo(np.int64).min
+
+Blocks = NDArray[np.int64]
+"""Block ids, as [chunk, block]."""
 
 
 class Trailers(NamedTuple):
@@ -36,7 +40,7 @@ class Trailers(NamedTuple):
 
 
 class ChunkFormat:
-    """Plans copies, with a run for each chunk and layer. Pages are [chunk, block, page]."""
+    """Plans copies, with a run for each chunk and layer."""
 
     def __init__(self, layout: PageLayout, chunk_size: int, slots: Sequence[Slots] = ()) -> None:
         self._token_slots = slots
@@ -72,17 +76,24 @@ class ChunkFormat:
         self.copy_words = runs.size + numbers.size
         """What each chunk adds to a `Copy`."""
 
-    def pages(self, spans: Sequence[Span]) -> Words:
-        """The page addresses of all the spans' chunks; 0 for a block outside its span."""
-        chunks = sum(len(span.keys) for span in spans)
-        pages = np.zeros((chunks, self._blocks, len(self._layout.sizes)), np.uint64)
-        blocks, first = pages.reshape(-1, pages.shape[-1]), 0
+    def blocks(self, spans: Sequence[Span]) -> Blocks:
+        """Of all the spans' chunks. A chunk's blocks outside its span are not copied."""
+        blocks = np.full(sum(len(span.keys) for span in spans) * self._blocks, _NO_BLOCK)
+        first = 0
         for span in spans:
-            addresses, _ = prepare_value(self._layout, 0, span.end - span.start, span.block_ids)
-            skipped = span.start % self.chunk_size // self.block_size
-            blocks[first + skipped : first + skipped + len(addresses)] = addresses
+            start = first + span.start % self.chunk_size // self.block_size
+            count = -((span.start - span.end) // self.block_size)
+            blocks[start : start + count] = np.fromiter(span.block_ids, np.int64, count)
             first += len(span.keys) * self._blocks
-        return pages
+        return blocks.reshape(-1, self._blocks)
+
+    def _pages(self, blocks: Blocks) -> Words:
+        """[chunk, page], in the payload's order."""
+        is_outside = blocks.ravel() == _NO_BLOCK
+        table = np.where(is_outside, 0, blocks.ravel())
+        addresses, _ = prepare_value(self._layout, 0, len(table) * self.block_size, table)
+        addresses[is_outside] = 0
+        return addresses.reshape(len(blocks), -1).take(self._payload_order, axis=1)
 
     def slots(self, staging_address: int, count: int) -> Words:
         return staging_address + np.arange(count, dtype=np.uint64) * self.object_bytes
@@ -92,21 +103,21 @@ class ChunkFormat:
         taken = {slot for each in busy for slot in slots_under(*each, self.object_bytes)}
         return [slot for slot in range(self.batch_chunks) if slot not in taken]
 
-    def plan_load(self, keys: Sequence[str], objects: Words, pages: Words, sums: Words) -> Copy:
-        copy = self._plan(device.LOAD, keys, objects, pages)
+    def plan_load(self, keys: Sequence[str], objects: Words, blocks: Blocks, sums: Words) -> Copy:
+        copy = self._plan(device.LOAD, keys, objects, blocks)
         copy.runs[:, device.SUM] = sums.ravel()
         return copy
 
-    def plan_save(self, keys: Sequence[str], objects: Words, pages: Words) -> Copy:
-        return self._plan(device.SAVE, keys, objects, pages)
+    def plan_save(self, keys: Sequence[str], objects: Words, blocks: Blocks) -> Copy:
+        return self._plan(device.SAVE, keys, objects, blocks)
 
     def plan_sum(self, keys: Sequence[str], objects: Words) -> Copy:
-        nowhere = np.zeros((len(keys), len(self._payload_order)), np.uint64)
+        nowhere = np.full((len(keys), self._blocks), _NO_BLOCK)
         return self._plan(device.LOAD, keys, objects, nowhere)
 
-    def _plan(self, mode: int, keys: Sequence[str], objects: Words, pages: Words) -> Copy:
+    def _plan(self, mode: int, keys: Sequence[str], objects: Words, blocks: Blocks) -> Copy:
         digests = b"".join(hashlib.sha256(key.encode()).digest()[:8] for key in keys)
-        in_order = pages.reshape(len(keys), -1).take(self._payload_order, axis=1)
+        in_order = self._pages(blocks)
         by_chunk = np.zeros((len(keys), 1, device.COLUMNS), np.uint64)
         by_chunk[:, 0, device.HOST] = objects
         by_chunk[:, 0, device.FIRST_PAGE] = np.arange(0, in_order.size, in_order.shape[1])

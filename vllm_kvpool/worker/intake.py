@@ -18,9 +18,11 @@ from vllm_kvpool.worker.pinned import PinnedSegment, PinnedSession
 from vllm_kvpool.worker.stages import copy_in_turn
 from vllm_kvpool.worker.wanted import CORRUPT, GOOD, MISSING, Wanted
 
-# The link is idle while the first batch is planned, so batches start small and grow.
-_FIRST_BATCH_BYTES = 64 << 20
-_GROWTH = 4
+# The link is idle while the first batch is planned, and that must outlast planning the second.
+_FIRST_BATCH_BYTES = 128 << 20
+# Planning a chunk of 8 MiB takes up to a fifth of the time that PCIe 5 needs for it.
+_HEAD_PARTS = 6
+_LONG_LOAD_CHUNKS = 192
 # About 15 ms of the master's time.
 _MOST_KEYS_TO_LOCATE = 4096
 _FAR_SOURCES = {wire.ELSEWHERE: metrics.REMOTE, wire.ON_DISK: metrics.SSD}
@@ -40,7 +42,8 @@ class _Batch(NamedTuple):
     def plan(self) -> tuple[Copy, Trailers]:
         wanted, chunks, objects = self
         keys, trailers = [wanted.keys[c] for c in chunks], wanted.format.read_trailers(objects)
-        return wanted.format.plan_load(keys, objects, wanted.pages[chunks], trailers.sums), trailers
+        copy = wanted.format.plan_load(keys, objects, wanted.blocks[chunks], trailers.sums)
+        return copy, trailers
 
     def check(self, trailers: Trailers, sums: Words) -> None:
         is_good = self.wanted.format.verify(trailers, sums)
@@ -69,19 +72,35 @@ class Intake:
     def run_by_layer(self, shards: list[Wanted], gates: Gates) -> None:
         """Only what lies in this host's memory is at hand for every layer. The rest goes first."""
         first, batches = list[_Batch](), list[_Batch]()
-        for wanted in shards:
-            # The forward pass writes to a partial block before it waits for that layer.
-            is_partial = np.array([s.end % wanted.format.block_size > 0 for _, s in wanted.objects])
-            for batch in self._in_place(wanted, itertools.repeat(_MOST_KEYS_TO_LOCATE)):
-                first += batch.only(is_partial[batch.chunks])
-                batches += batch.only(~is_partial[batch.chunks])
-        self._copy_whole(first, shards, lambda: None)
-        if batches:
-            copies, trailers = zip(*(batch.plan() for batch in batches), strict=True)
-            layers = [batch.wanted.format.layers for batch in batches]
-            sums = copy_in_turn(copies, layers, gates, self._start_copy)
-            for batch, its_trailers, its_sums in zip(batches, trailers, sums, strict=True):
-                batch.check(its_trailers, its_sums)
+        try:
+            for batch in (batch for wanted in shards for batch in self._all_but_head(wanted)):
+                is_partial = batch.wanted.end_within_a_block(batch.chunks)
+                # The forward pass writes to a partial block before it waits for that layer.
+                first += batch.only(is_partial)
+                batches += batch.only(~is_partial)
+            if first or any(wanted.to_fetch for wanted in shards):
+                self._copy_whole(first, shards, lambda: None)
+            if batches:
+                self._copy_in_turn(batches, gates)
+        finally:
+            self.settle()
+
+    def _all_but_head(self, wanted: Wanted) -> Iterator[_Batch]:
+        """The head of a long load is copied at once, to fill the link while the rest is planned."""
+        head = len(wanted.keys) // _HEAD_PARTS if len(wanted.keys) >= _LONG_LOAD_CHUNKS else 0
+        counts = itertools.chain([head] if head else [], itertools.repeat(_MOST_KEYS_TO_LOCATE))
+        for batch in self._in_place(wanted, counts):
+            if batch.chunks[0] < head and not wanted.end_within_a_block(batch.chunks).any():
+                self._copy(batch)
+            else:
+                yield batch
+
+    def _copy_in_turn(self, batches: list[_Batch], gates: Gates) -> None:
+        copies, trailers = zip(*(batch.plan() for batch in batches), strict=True)
+        layers = [batch.wanted.format.layers for batch in batches]
+        sums = copy_in_turn(copies, layers, gates, self._start_copy)
+        for batch, its_trailers, its_sums in zip(batches, trailers, sums, strict=True):
+            batch.check(its_trailers, its_sums)
 
     def _copy_whole(
         self, in_place: Iterable[_Batch], shards: list[Wanted], before_batch: Callable[[], object]
@@ -90,13 +109,16 @@ class Intake:
         try:
             before_batch()
             for batch in itertools.chain(in_place, fetched):
-                copy, trailers = batch.plan()
-                sums = self._start_copy(copy, ())
-                self.settle()
-                self._copying = batch, trailers, sums
+                self._copy(batch)
                 before_batch()
         finally:
             self.settle()
+
+    def _copy(self, batch: _Batch) -> None:
+        copy, trailers = batch.plan()
+        sums = self._start_copy(copy, ())
+        self.settle()
+        self._copying = batch, trailers, sums
 
     def settle(self) -> None:
         """Wait for the batch that is being copied, and check it."""
@@ -154,7 +176,6 @@ class Intake:
 
 
 def _growing(wanted: Wanted) -> Iterator[int]:
-    count = -(-_FIRST_BATCH_BYTES // wanted.format.object_bytes)
-    while True:
-        yield (count := min(count, wanted.format.batch_chunks))
-        count *= _GROWTH
+    most = wanted.format.batch_chunks
+    yield min(most, -(-_FIRST_BATCH_BYTES // wanted.format.object_bytes))
+    yield from itertools.repeat(most)

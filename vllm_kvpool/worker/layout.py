@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vllm_kvpool.device import ALIGNMENT, Words
 from vllm_kvpool.errors import SetupError
@@ -82,7 +83,9 @@ class Pages(NamedTuple):
     sizes: Words
 
 
-def prepare_value(layout: PageLayout, start: int, end: int, block_ids: Sequence[int]) -> Pages:
+def prepare_value(
+    layout: PageLayout, start: int, end: int, block_ids: Sequence[int] | NDArray[np.int64]
+) -> Pages:
     """The pages that hold tokens [start, end) of a request with the block table `block_ids`."""
     first, last = start // layout.block_size, -(-end // layout.block_size)
     if not 0 <= start <= end or last > len(block_ids):

@@ -90,7 +90,7 @@ class Runner:
     def _share(self) -> None:
         """Only while the cache holds no KV of other weights."""
         if self._identity.is_private:
-            if self._role != "kv_both":
+            if not (self._settings.loads(self._role) and self._settings.saves(self._role)):
                 return  # Nobody would read what it saved, or save what it looked for.
             logger.info("KV pool: the weights are unknown, so chunks are for this engine alone.")
         self._shared_as, self._facts = self._identity.digest(), self._identity.describe()

@@ -12,7 +12,7 @@ from vllm_kvpool.device import Words
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.jobs import Span
 from vllm_kvpool.worker import chunk_format
-from vllm_kvpool.worker.chunk_format import ChunkFormat
+from vllm_kvpool.worker.chunk_format import Blocks, ChunkFormat
 from vllm_kvpool.worker.mover import Mover, skipped
 from vllm_kvpool.worker.pinned import PinnedSession
 from vllm_kvpool.worker.shard import Shard
@@ -87,9 +87,9 @@ class Saver(Mover):
                 if any(by_shard) and self._await_model(after):
                     began, size = time.perf_counter(), 0
                     for shard, unsaved in zip(self._shards, by_shard, strict=True):
-                        pages = shard.format.pages(shard.own(spans))
+                        blocks = shard.format.blocks(shard.own(spans))
                         size += len(unsaved) * shard.format.object_bytes
-                        self._copy_out(session, shard.format, pages, unsaved, after_staging)
+                        self._copy_out(session, shard.format, blocks, unsaved, after_staging)
                     cause, seconds = metrics.FULL, time.perf_counter() - began
                     self._counters.sample(save_seconds=seconds, save_size_bytes=size)
         finally:
@@ -104,7 +104,7 @@ class Saver(Mover):
         self,
         session: PinnedSession,
         shape: ChunkFormat,
-        pages: Words,
+        blocks: Blocks,
         unsaved: dict[str, _Unsaved],
         after_staging: Callable[[int], None],
     ) -> None:
@@ -113,7 +113,7 @@ class Saver(Mover):
         size = shape.object_bytes
         while free := self._free_slots(shape)[: len(unsaved)]:
             batch = dict(itertools.islice(unsaved.items(), len(free)))
-            self._stage(shape, batch, objects[free], pages)
+            self._stage(shape, batch, objects[free], blocks)
             after_staging(len(batch))
             give_up_at = time.monotonic() + _RETRY_SECONDS
             staged = {
@@ -133,9 +133,9 @@ class Saver(Mover):
         return shape.free_slots((x.slot * x.size, x.size) for x in self._refused.values())
 
     def _stage(
-        self, shape: ChunkFormat, batch: dict[str, _Unsaved], objects: Words, pages: Words
+        self, shape: ChunkFormat, batch: dict[str, _Unsaved], objects: Words, blocks: Blocks
     ) -> None:
-        copy = shape.plan_save(list(batch), objects, pages[[c.position for c in batch.values()]])
+        copy = shape.plan_save(list(batch), objects, blocks[[c.position for c in batch.values()]])
         self.lane.check_open()
         shape.seal(objects, self._stream.start(copy)())
         for index, (key, chunk) in enumerate(batch.items()):

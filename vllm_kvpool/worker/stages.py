@@ -11,6 +11,7 @@ from vllm_kvpool.worker.layerwise import Gates
 
 # Over PCIe 5 that takes 0.5 ms, several times as long as queuing a stage should.
 _MIN_STAGE_BYTES = 24 << 20
+_LARGEST_STAGE_SHARE = 1 / 6
 
 
 def copy_in_turn(
@@ -28,19 +29,22 @@ def copy_in_turn(
     whole = Copy(runs.take(order, axis=0), np.hstack([copy.pages for copy in copies]))
     ends = np.bincount(turns, minlength=len(turn_of)).cumsum().tolist()
     sums = np.empty(len(runs), np.uint64)
-    sums[order] = start(whole, _stages(whole.runs, ends, gates))()
+    sums[order] = start(whole, _stages(whole, ends, gates))()
     return np.split(sums, np.cumsum(counts)[:-1])
 
 
-def _stages(runs: Words, ends: list[int], gates: Gates) -> list[Stage]:
-    sizes = runs[:, device.PAGE_COUNT] * runs[:, device.PAGE_BYTES]
+def _stages(copy: Copy, ends: list[int], gates: Gates) -> list[Stage]:
+    """Each costs the model's thread the GIL, so only the first and the last few are small."""
+    before = np.r_[0, copy.run_bytes.cumsum()]
+    total = before[-1]
     stages, names, first = [], [], 0
     for (turn, name), end in zip(enumerate(gates.markers, 1), ends, strict=True):
         if end == 0:
             gates.open([name])
             continue
         names.append(name)
-        if sizes[first:end].sum() >= _MIN_STAGE_BYTES or turn == len(ends):
+        enough = min(before[first], total * _LARGEST_STAGE_SHARE, total - before[end])
+        if before[end] - before[first] >= max(enough, _MIN_STAGE_BYTES) or turn == len(ends):
             stages.append(Stage(slice(first, end), partial(gates.open, names)))
             names, first = [], end
     return stages

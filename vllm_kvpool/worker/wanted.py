@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vllm_kvpool import metrics
 from vllm_kvpool.jobs import Load, LoadEnd
@@ -21,11 +22,15 @@ class Wanted:
         spans = [(load, span) for load in loads for span in shard.own(load.spans)]
         self.objects = [(load, stored) for load, span in spans for stored in shard.objects(span)]
         self.keys = [stored.key for _, stored in self.objects]
-        self.pages = shard.format.pages([span for _, span in spans])
+        self.blocks = shard.format.blocks([span for _, span in spans])
         self.fates = np.full(len(self.keys), UNTRIED, np.int8)
         self.sources = np.zeros(len(self.keys), np.int8)
         """Indices into `metrics.SOURCES`."""
         self.to_fetch: list[int] = []
+
+    def end_within_a_block(self, chunks: NDArray[np.intp]) -> NDArray[np.bool_]:
+        size = self.format.block_size
+        return np.array([self.objects[chunk][1].end % size > 0 for chunk in chunks.tolist()])
 
     def good_bytes(self) -> list[int]:
         """From each of `metrics.SOURCES`."""

@@ -106,8 +106,8 @@ class Admin:
             # Somebody else's master may hold the keys of other programs.
             if KEY_ROOT in prefixes and _usage(self._reports()) is not None:
                 reports = self._count_reports_in_pool()
-                return max(0, self._store.remove_all() - reports)
-            return sum(map(self._store.remove_prefix, prefixes))
+                return max(0, self._store.clear(None) - reports)
+            return self._store.clear(prefixes)
         finally:  # A master that is too slow to confirm still carries it out.
             self._announce(Removal(time.time(), prefixes=tuple(prefixes)))
             self._confer()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 import socket
 import threading
@@ -39,6 +40,7 @@ class _Caller:
         if (engine := self._engine) and keys and keys[0].startswith(engine.namespace):
             engine.keys_asked += len(keys)
             engine.keys_found += sum(found)
+            self._store.places.foresee(list(itertools.compress(keys, found)))
         return found
 
     def leave(self) -> None:

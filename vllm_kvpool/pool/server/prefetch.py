@@ -68,7 +68,7 @@ class Prefetcher:
         self._lane.submit(self._fetch_all)
 
     def is_near(self, keys: list[str]) -> list[bool]:
-        places = self._store.places(keys)
+        places = self._store.places.of(keys)
         return [key in places and (places[key].offset >= 0 or key in self._landed) for key in keys]
 
     def locate(self, keys: list[str], size: int) -> list[int]:
@@ -110,7 +110,7 @@ class Prefetcher:
         """False if the ring is full."""
         with self._lock:
             keys = list(itertools.islice(self._waiting, _BATCH_KEYS))
-        far = {key: place for key, place in self._store.places(keys).items() if place.offset < 0}
+        far = {key: each for key, each in self._store.places.of(keys).items() if each.offset < 0}
         sizes = {key: max(far[key].sizes or [self._store.size_of(key)]) for key in far}
         with self._lock:
             now = time.monotonic()

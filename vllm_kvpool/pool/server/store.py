@@ -20,6 +20,7 @@ from vllm_kvpool.pool.server.mooncake_client import (
     MooncakeClient,
     Replica,
 )
+from vllm_kvpool.pool.server.places import Places
 from vllm_kvpool.pool.server.recency import Recency
 from vllm_kvpool.pool.server.segment import Segment
 from vllm_kvpool.pool.server.ssd import Ssd
@@ -46,13 +47,6 @@ class Removal(NamedTuple):
         return key in self.keys or key.startswith(self.prefixes)
 
 
-class Place(NamedTuple):
-    offset: int
-    """In the segment, or `wire.ELSEWHERE` or `wire.ON_DISK`."""
-    sizes: set[int]
-    """Of its copies in memory."""
-
-
 class Store:
     """Shared by all connections. Readers are apart from writers so that no load waits on a save."""
 
@@ -74,6 +68,7 @@ class Store:
         self._writers += [join() for _ in range(parts - len(self._writers))]
         self._clients = self._readers + self._writers
         self.segment = Segment(size, ring_size, self._writers) if size else None
+        self.places = Places(self._readers[0], self.segment)
         self._turns = itertools.count()
         self._disk_turn = threading.Lock()
         self.recency = Recency(self.exists)
@@ -87,7 +82,8 @@ class Store:
         keys = (bucket.key for bucket in buckets_in(ssd.folders))
         while batch := list(itertools.islice(keys, _KEYS_PER_CALL)):
             replicas = self._readers[0].replicas(batch)
-            self.forget([key for key in replicas if all(map(self._is_here, replicas[key]))])
+            ours = [key for key in replicas if all(map(self._is_here, replicas[key]))]
+            self._readers[0].remove(ours)
         try:
             return [join(offload) for offload in offloads]
         except PoolError:
@@ -117,30 +113,25 @@ class Store:
     def forget(self, keys: list[str]) -> None:
         """Only from the master's index."""
         self._readers[0].remove(keys)
+        self.places.outdate()
 
     def remove(self, keys: list[str]) -> None:
         """For chunks that are bad: no copy of them is to come back from a disk."""
         self.forget(keys)
         self.on_removal(Removal(time.time(), frozenset(keys)))
 
-    def remove_prefix(self, prefix: str) -> int:
-        return self._readers[0].remove_prefix(prefix)
-
-    def remove_all(self) -> int:
-        return self._readers[0].remove_all()
-
-    def places(self, keys: list[str]) -> dict[str, Place]:
-        """Of the keys that exist."""
-        places = {}
-        for key, replicas in self._readers[0].replicas(keys).items():
-            local = map(self.segment.offset_of, replicas) if self.segment else ()
-            otherwise = wire.ELSEWHERE if replicas else wire.ON_DISK
-            offset = next((at for at in local if at is not None), otherwise)
-            places[key] = Place(offset, {replica.size for replica in replicas})
-        return places
+    def clear(self, prefixes: list[str] | None) -> int:
+        """Remove the keys with these prefixes, or all keys, and count them."""
+        client = self._readers[0]
+        try:
+            if prefixes is None:
+                return client.remove_all()
+            return sum(map(client.remove_prefix, prefixes))
+        finally:
+            self.places.outdate()
 
     def locate(self, keys: list[str], size: int) -> list[int]:
-        places = self.places(keys)
+        places = self.places.of(keys)
         if wrong_size := [key for key, place in places.items() if place.sizes - {size}]:
             self.remove(wrong_size)  # Or it would block the next save for ever.
         offsets = {key: place.offset for key, place in places.items() if place.sizes <= {size}}
@@ -162,10 +153,11 @@ class Store:
             beat()
             self.segment.read(offset, addresses.pop(key), size)
         transfer, rest = Transfer(addresses, size, is_put=False), list(addresses)
-        if not rest or all(self._readers[0].replicas(rest).values()):
-            results = transfer.run(self._in_turn(self._readers), beat)
-        else:
+        places = self.places.of(rest).values() if self.places.have_met_a_disk else ()
+        if any(place.offset == wire.ON_DISK for place in places):
             results = self._read_from_disk(transfer, beat)
+        else:
+            results = transfer.run(self._in_turn(self._readers), beat)
         if unreadable := [key for key in rest if results[key] in UNREADABLE]:
             self.remove(unreadable)
         return [key in offsets or results[key] == size for key in keys]
@@ -205,6 +197,7 @@ class Store:
     def close(self) -> None:
         """Leave the cluster, so that this host's chunks stop looking present at once."""
         self.recency.close()
+        self.places.close()
         if self.segment is not None:
             self.segment.close()
         for client in self._writers:
