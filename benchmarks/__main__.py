@@ -16,10 +16,10 @@ from benchmarks.first_token import FirstToken, Row, Trial
 _MODELS = {"8b": geometry.CONFIG, "1b": geometry.ONE_BILLION_CONFIG, "wide": geometry.WIDE_CONFIG}
 _PARTS = {
     "host": FirstToken.run_this_host,
+    "async": FirstToken.run_asynchronously,
     "tcp": FirstToken.run_over_tcp,
     "untuned": FirstToken.run_untuned_peer,
 }
-_NEW_TOKENS = 1024
 _LENGTH_UNIT = 256  # The longest default chunk, so that all contenders hit alike.
 
 
@@ -35,6 +35,7 @@ def _parse(has_gpu: bool) -> argparse.Namespace:
     lengths = [1024, 8192, 32768] if has_gpu else [1024, 4096]
     parts = ["rates"] * has_gpu + list(_PARTS)
     parser.add_argument("--lengths", type=int, nargs="+", default=lengths)
+    parser.add_argument("--new-tokens", type=int, nargs="*", default=[1024] if has_gpu else [])
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--model", choices=_MODELS, default="8b" if has_gpu else "wide")
     parser.add_argument("--block-size", type=int, default=geometry.BLOCK_SIZE if has_gpu else 32)
@@ -58,7 +59,7 @@ def main() -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
             figures = child.submit(transfer.measure, folder).result()
         print(figures, flush=True)
-    new_tokens = [0, _NEW_TOKENS] if has_gpu else [0]
+    new_tokens = sorted({0, *arguments.new_tokens})
     model, lengths = _MODELS[arguments.model], arguments.lengths
     runs = arguments.repeats, arguments.recomputes
     trial = Trial(has_gpu, model, arguments.block_size, lengths, new_tokens, *runs)

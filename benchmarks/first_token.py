@@ -17,6 +17,8 @@ Contender = tuple[dict[str, Any] | None, dict[str, str]]
 
 LOCAL_HIT = "In the engine's own cache"
 _WARM_UPS = 2
+# A step with no graph is bound by the CPU, and varies by as much as a load takes.
+_GRAPH_SIZES = [1 << power for power in range(11)]
 _OURS = "KVPoolConnector"
 _PEER = "MooncakeStoreConnector"
 
@@ -33,7 +35,7 @@ class Trial(NamedTuple):
 
 
 class FirstToken:
-    """Runs three engines at a time, which fit in 80 GB, and times one request at a time."""
+    """Runs up to three engines at a time, which fit in 80 GB, and times one request at a time."""
 
     def __init__(self, folder: Path, trial: Trial) -> None:
         self._folder, self._trial = folder, trial
@@ -58,6 +60,9 @@ class FirstToken:
             "max_num_seqs": 64,
             "kv_cache_memory_bytes": (longest + 3072) * self._token_bytes,
             "enforce_eager": not trial.has_gpu,
+            "compilation_config": {"cudagraph_capture_sizes": _GRAPH_SIZES}
+            if trial.has_gpu
+            else {},
         }
         common = {} if trial.has_gpu else CPU_ENVIRONMENT
         setups = {
@@ -88,37 +93,37 @@ class FirstToken:
         if self._trial.recomputes:
             self._measure(name, miss)
 
-    def _save_prompts(self, engine: Engine, seed: int = 0) -> None:
+    def _save_prompts(self, engine: Engine) -> None:
         for length in self._trial.lengths:
-            engine.call("first_token", length, seed)
-            time.sleep(1)
+            engine.call("first_token", length, 0)
+            time.sleep(0.2 + length / 50_000)  # Until it is saved.
             engine.call("clear_gpu_cache")
 
     def _hit_tokens(self, new_tokens: int, length: int) -> int:
         """A prompt's last token is always computed, and with it the rest of its block."""
         return length if new_tokens else length - self._trial.block_size
 
-    def _hit(self, engine: Engine, seed: int, new_tokens: int, length: int, run: int) -> float:
-        answer = engine.call("first_token", length, seed, new_tokens, run)
+    def _hit(self, engine: Engine, new_tokens: int, length: int, run: int) -> float:
+        answer = engine.call("first_token", length, 0, new_tokens, run)
         is_whole = self._hit_tokens(new_tokens, length) <= answer.cached_tokens <= length
         assert run < _WARM_UPS or is_whole, answer
         return float(answer.milliseconds)
 
-    def _load(self, engine: Engine, seed: int, new_tokens: int, length: int, run: int) -> float:
+    def _load(self, engine: Engine, new_tokens: int, length: int, run: int) -> float:
         engine.call("clear_gpu_cache")
-        return self._hit(engine, seed, new_tokens, length, run)
+        return self._hit(engine, new_tokens, length, run)
 
     def _measure_peer(self, name: str, engine: Engine) -> None:
         self._save_prompts(engine)
-        self._measure_hits(name, partial(self._load, engine, 0))
+        self._measure_hits(name, partial(self._load, engine))
 
-    def _measure_ours(self, name: str, engine: Engine, writer: Engine, seed: int = 0) -> None:
-        self._save_prompts(writer, seed)
+    def _measure_ours(self, name: str, engine: Engine) -> None:
+        self._save_prompts(engine)
         rates: dict[int, list[float]] = {length: [] for length in self._trial.lengths}
 
         def sample(new_tokens: int, length: int, run: int) -> float:
             before = engine.call("totals")
-            milliseconds = self._load(engine, seed, new_tokens, length, run)
+            milliseconds = self._load(engine, new_tokens, length, run)
             new = engine.call("totals") - before
             # vLLM counts a hit when it is promised; this counts what passed its checksum.
             expected = self._hit_tokens(new_tokens, length) * self._token_bytes
@@ -131,25 +136,30 @@ class FirstToken:
         self.load_rates[name] = {n: statistics.median(r) for n, r in rates.items()}
 
     def run_this_host(self) -> None:
-        contenders = {
-            "ours": (connector(_OURS), {}),
-            "asynchronous": (connector(_OURS, load_async=True), {}),
-        }
+        contenders = {"plain": (None, {}), "ours": (connector(_OURS), {})}
         if self._trial.has_gpu:
             private = connector("OffloadingConnector", cpu_bytes_to_use=self._host_bytes)
             contenders["offloading"] = (private, {})
         with (
-            our_pool(self._folder / "pool", 2 * self._host_bytes),
-            self._engines(**contenders) as (ours, asynchronous, *offloading),
+            our_pool(self._folder / "pool", self._host_bytes),
+            self._engines(**contenders) as (plain, ours, *offloading),
         ):
-            for engine in (ours, asynchronous):
-                engine.call("totals")  # Waits for the pool to be pinned.
+            ours.call("totals")  # Waits for the pool to be pinned.
+            self._measure_hits(LOCAL_HIT, partial(self._hit, plain))
             for engine in offloading:
                 self._measure_peer("OffloadingConnector", engine)
-            self._measure_ours(_OURS, ours, writer=asynchronous)
-            self._measure_ours(f"{_OURS}, load_async=true", asynchronous, writer=ours, seed=-1)
+            self._measure_ours(_OURS, ours)
+            self._measure_misses("Recompute", plain)
             self._measure_misses(f"Recompute, {_OURS} saving", ours)
             self.dropped_save_tokens = ours.call("totals")["dropped_save_tokens"]
+
+    def run_asynchronously(self) -> None:
+        with (
+            our_pool(self._folder / "async-pool", self._host_bytes),
+            self._engines(asynchronous=(connector(_OURS, load_async=True), {})) as (ours,),
+        ):
+            ours.call("totals")
+            self._measure_ours(f"{_OURS}, load_async=true", ours)
 
     def run_over_tcp(self) -> None:
         """Ours gives no memory here, and reads from the tuned peer's owners."""
@@ -159,15 +169,12 @@ class FirstToken:
             with (
                 our_pool(self._folder / "member", 0, **cluster),
                 self._engines(
-                    plain=(None, {}),
                     peer_tuned=(connector(_PEER, lookup_rpc_port=2), environment),
                     ours_tcp=(connector(_OURS, read_in_place=False, **cluster), {}),
-                ) as (plain, tuned, ours),
+                ) as (tuned, ours),
             ):
-                self._measure_misses("Recompute", plain)
-                self._measure_hits(LOCAL_HIT, partial(self._hit, plain, 0))
                 self._measure_peer(f"{_PEER}, tuned", tuned)
-                self._measure_ours(f"{_OURS}, over TCP", ours, writer=ours)
+                self._measure_ours(f"{_OURS}, over TCP", ours)
 
     def run_untuned_peer(self) -> None:
         with (

@@ -1,17 +1,17 @@
 """Starting `vllm serve` with dummy weights, and asking a server about itself."""
 
 import json
-import re
 import subprocess
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.pools import running
 
@@ -66,10 +66,16 @@ def _await_health(url: str, process: subprocess.Popen[bytes], log: Path) -> None
     raise RuntimeError(f"a server did not start; {log} ends:\n{log.read_text()[-6000:]}")
 
 
-def counts(url: str) -> Counter[str]:
-    """vLLM's Prometheus counters, each summed over its labels."""
-    page = HTTP.get(f"{url}/metrics", timeout=10).text
-    totals: Counter[str] = Counter()
-    for name, value in re.findall(r"^vllm:(\w+)_total\{.*\} (\S+)$", page, re.MULTILINE):
-        totals[name] += int(float(value))
+def metrics(url: str) -> defaultdict[str, float]:
+    """vLLM's Prometheus samples, each summed over its labels."""
+    page = HTTP.get(f"{url}/metrics", timeout=10).raise_for_status().text
+    totals = defaultdict[str, float](float)
+    for family in text_string_to_metric_families(page):
+        for sample in family.samples if family.name.startswith("vllm:") else ():
+            totals[sample.name.removeprefix("vllm:")] += sample.value
     return totals
+
+
+def counts(url: str) -> Counter[str]:
+    samples = metrics(url).items()
+    return Counter({k.removesuffix("_total"): int(v) for k, v in samples if k.endswith("_total")})

@@ -61,9 +61,9 @@ def make_rig(request, model, pool_dir, monkeypatch):
 
 @pytest.fixture
 def eager_dma(monkeypatch):
-    """The copy engines otherwise take only loads far longer than a test's."""
+    """The copy engines otherwise take no part in a load of one batch."""
 
-    def gains(copy, in_stages, model_is_idle, link_is_busy):
+    def gains(in_stages, model_is_idle, link_is_busy):
         return in_stages or model_is_idle
 
     if HAS_GPU:

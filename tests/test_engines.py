@@ -70,7 +70,7 @@ def test_a_new_process_gets_the_result_of_a_local_hit(
         }
 
 
-@pytest.mark.parametrize("mode", [True, "auto"])
+@pytest.mark.parametrize("mode", [True, None], ids=["always", "default"])
 def test_loading_by_layer_gives_the_result_of_a_local_hit(model, no_pool, this_host, mode):
     """The first prefill shows which layers wait. On the GPU, the last may be a full graph."""
     steps = [["generate", prompt(20), 1], ["count_gates"], *GENERATE, ["count_gates"], ["describe"]]

@@ -12,7 +12,6 @@ from tests.support.checkpoints import prompt
 from tests.support.rig import CHUNK
 
 LAYERS = [f"model.layers.{index}.attn" for index in range(3)]
-pytestmark = pytest.mark.usefixtures("eager_dma")
 
 
 @pytest.fixture

@@ -28,8 +28,10 @@ def test_a_new_process_gets_the_result_of_a_local_hit(tmp_path, name):
     steps = [["generate", TOKENS, 1], GENERATE, ["generate", OTHER_CONTEXT, 12], ["block_size"]]
     producer = transfer_config("kv_producer", **options)
     _, local, other, block = run_engine(model, producer, steps, **arguments)
-    consumer = transfer_config("kv_consumer", load_async=False, **options)
-    loaded, totals = run_engine(model, consumer, [GENERATE, ["totals"]], **arguments)
+    consumer = transfer_config("kv_consumer", **options)
+    steps = [["generate", prompt(20, seed=2), 1], ["count_gates"], GENERATE]
+    steps += [["count_gates"], ["totals"]]
+    *_, loaded, gates, totals = run_engine(model, consumer, steps, **arguments)
 
     # Where vLLM's hashes do not cover a drafter's next token, a hit gives up its last block.
     drops_a_block = kind.drafter in ("eagle", "mtp") and not HAS_GPU
@@ -43,6 +45,7 @@ def test_a_new_process_gets_the_result_of_a_local_hit(tmp_path, name):
     assert loaded["drafts"] == local["drafts"] and bool(local["drafts"]) == bool(kind.drafter)
     with pytest.raises(AssertionError):
         assert_same(other, local, tolerance=1e-3)
+    assert bool(gates) == kind.loads_by_layer
 
 
 @pytest.mark.two_devices

@@ -122,7 +122,7 @@ def run(folder, seconds, interval, restarts_hosts):
         pool_bytes = CONVERSATIONS * MEAN_TOKENS * token_bytes // 3
         cluster = Cluster(folder, pool_bytes, interval / 4, restarts_hosts)
         servers = []
-        for host, by_layer in ((cluster.head, False), (cluster.member, True)):
+        for host, by_layer in ((cluster.head, None), (cluster.member, True)):
             options = {"master_server_address": cluster.address, "use_layerwise": by_layer}
             transfer = {"kv_connector": "KVPoolConnector", "kv_role": "kv_both"}
             server = Server(

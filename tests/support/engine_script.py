@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -102,14 +103,21 @@ def swap_layers_on_load(llm):
 
 
 def count_gates(llm):
-    """Of each load by layer since the first call."""
+    """Of each load by layer since the first call. From then on, each layer also arrives late."""
     from vllm_kvpool.worker import intake, stages
 
-    def copy_in_turn(copies, layers, gates, start):
-        _GATE_COUNTS.append(len(gates.markers))
-        return stages.copy_in_turn(copies, layers, gates, start)
+    def then_pause(stage):
+        return stage._replace(on_queued=lambda marker: (stage.on_queued(marker), time.sleep(0.05)))
 
-    intake.copy_in_turn = copy_in_turn
+    def copy_in_turn(copies, layers, gates, start):
+        def start_late(copy, in_turn):
+            time.sleep(0.05)
+            return start(copy, list(map(then_pause, in_turn)))
+
+        _GATE_COUNTS.append(len(gates.markers))
+        return stages.copy_in_turn(copies, layers, gates, start_late)
+
+    intake.copy_in_turn, stages._MIN_STAGE_BYTES = copy_in_turn, 0
     return list(_GATE_COUNTS)
 
 

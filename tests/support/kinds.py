@@ -100,6 +100,7 @@ class Kind:
     drafter: str | None = None
     needs_gpu: bool = False
     devices: int = 1
+    loads_by_layer: bool = False
 
     def build(self, folder):
         """The model's folder, and the engine's arguments."""
@@ -126,13 +127,16 @@ KINDS = {
     "Mamba hybrid": Kind(granite, MENDED_WORKER),
     "linear attention": Kind(qwen3_5, _LINEAR),
     "hybrid in an extensible cache": Kind(qwen3_5, _LINEAR | EXTENSIBLE, needs_gpu=True),
-    "MLA": Kind(deepseek, _LATENT),
+    "MLA": Kind(deepseek, _LATENT, loads_by_layer=True),
     "fp8": Kind(
-        arguments={"kv_cache_dtype": "fp8", "attention_backend": "TRITON_ATTN"}, needs_gpu=True
+        arguments={"kv_cache_dtype": "fp8", "attention_backend": "TRITON_ATTN"},
+        needs_gpu=True,
+        loads_by_layer=True,
     ),
-    "n-gram": Kind(drafter="ngram"),
-    "EAGLE": Kind(drafter="eagle"),
-    "MTP": Kind(save_mimo, drafter="mtp"),
+    # vLLM 0.32 cannot redo a step that has drafts.
+    "n-gram": Kind(drafter="ngram", loads_by_layer=HAS_GPU),
+    "EAGLE": Kind(drafter="eagle", loads_by_layer=HAS_GPU),
+    "MTP": Kind(save_mimo, drafter="mtp", loads_by_layer=HAS_GPU),
     "EAGLE on a windowed hybrid": Kind(gemma3, drafter="eagle"),
     "n-gram on linear attention": Kind(qwen3_5, _LINEAR, drafter="ngram", needs_gpu=True),
     "fewer heads than ranks": Kind(

@@ -11,6 +11,7 @@ from contextlib import suppress
 import httpx
 import psutil
 
+from benchmarks.servers import metrics
 from tests.support import pools
 from tests.support.checkpoints import HAS_GPU
 from vllm_kvpool.pool.network import free_ports
@@ -70,12 +71,7 @@ class Server:
             raise AssertionError(self.log.read_text()[-8000:]) from None
 
     def metrics(self):
-        page = httpx.get(f"{self.url}/metrics", trust_env=False).raise_for_status().text
-        samples = re.findall(r"^vllm:(\w+)\{.*\} (\S+)$", page, re.MULTILINE)
-        by_name = Counter()
-        for name, value in samples:  # One for each data-parallel rank.
-            by_name[name] += float(value)
-        return by_name
+        return metrics(self.url)
 
     def totals(self):
         """The connector's own counts."""

@@ -34,10 +34,6 @@ class Copy(NamedTuple):
     pages: Words
     """The addresses that FIRST_PAGE indexes. For a 0, a load only sums and a save does nothing."""
 
-    @property
-    def run_bytes(self) -> Words:
-        return self.runs[:, PAGE_COUNT] * self.runs[:, PAGE_BYTES]
-
 
 class Stage(NamedTuple):
     """Some consecutive runs of a load."""

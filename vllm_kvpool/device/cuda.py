@@ -18,18 +18,15 @@ from vllm_kvpool.device import Copy, Stage, Words, dma, triton_kernel
 _BYTES_IN_FLIGHT = 128 << 10
 _MAX_PROGRAMS_BESIDE_MODEL = 16
 _PROGRAMS_ALONE = 128
-_MIN_STAGED_DMA_BYTES = 256 << 20
 
 
-def _gains_from_dma(copy: Copy, in_stages: bool, model_is_idle: bool, link_is_busy: bool) -> bool:
-    """It is faster, but queuing it takes the thread half as long as the copy takes the link.
+def _gains_from_dma(in_stages: bool, model_is_idle: bool, link_is_busy: bool) -> bool:
+    """It is faster than the kernel, but slow to queue, so a load's first batch does without.
 
     A running model's own small copies would queue behind it for 10 ms and more. One that waits for
     stages has made them already.
     """
-    if in_stages:
-        return bool(copy.run_bytes.sum() >= _MIN_STAGED_DMA_BYTES)
-    return model_is_idle and link_is_busy
+    return in_stages or (model_is_idle and link_is_busy)
 
 
 def _programs_beside_model(runs: Words) -> int:
@@ -78,7 +75,7 @@ class CudaStream:
         runs[:, device.FIRST_PAGE] += np.uint64(run_words)
         link_is_busy = not last.stream.query()
         by_dma = np.zeros(len(runs), bool)
-        if _gains_from_dma(copy, bool(stages), model_is_idle, link_is_busy):
+        if _gains_from_dma(bool(stages), model_is_idle, link_is_busy):
             by_dma = dma.suits(copy)
             runs[by_dma, device.MODE] = device.CHECK
         edges = dma.edges(self._pinned_starts if by_dma.any() else ())

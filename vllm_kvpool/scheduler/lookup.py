@@ -65,7 +65,7 @@ class Lookups:
             session = Session(ServerFiles(self._settings.master_server_address))
         session.probe()
         if self._description is not None:
-            self._tell(self._introduce)
+            self.introduce(self._description)
         return session
 
     def _tell(self, call: Callable[[Session], object]) -> None:
@@ -78,11 +78,7 @@ class Lookups:
     def introduce(self, description: dict[str, Any]) -> None:
         """For `kvpool status` and `kvpool clear`, to this server and to any later one."""
         self._description = description
-        self._tell(self._introduce)
-
-    def _introduce(self, session: Session) -> None:
-        if self._description is not None:
-            session.introduce(self._description)
+        self._tell(lambda session: session.introduce(description))
 
     def prefetch(self, search: Search, start: int, hit: int) -> None:
         def ask(session: Session) -> None:

@@ -29,13 +29,13 @@ def copy_in_turn(
     whole = Copy(runs.take(order, axis=0), np.hstack([copy.pages for copy in copies]))
     ends = np.bincount(turns, minlength=len(turn_of)).cumsum().tolist()
     sums = np.empty(len(runs), np.uint64)
-    sums[order] = start(whole, _stages(whole, ends, gates))()
+    sums[order] = start(whole, _stages(whole.runs, ends, gates))()
     return np.split(sums, np.cumsum(counts)[:-1])
 
 
-def _stages(copy: Copy, ends: list[int], gates: Gates) -> list[Stage]:
+def _stages(runs: Words, ends: list[int], gates: Gates) -> list[Stage]:
     """Each costs the model's thread the GIL, so only the first and the last few are small."""
-    before = np.r_[0, copy.run_bytes.cumsum()]
+    before = np.r_[0, (runs[:, device.PAGE_COUNT] * runs[:, device.PAGE_BYTES]).cumsum()]
     total = before[-1]
     stages, names, first = [], [], 0
     for (turn, name), end in zip(enumerate(gates.markers, 1), ends, strict=True):

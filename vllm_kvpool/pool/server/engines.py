@@ -16,8 +16,10 @@ from vllm_kvpool.log import logger
 from vllm_kvpool.pool import wire
 from vllm_kvpool.pool.memory import Mapping
 from vllm_kvpool.pool.server.admin import Admin
+from vllm_kvpool.pool.server.peers import Peers
 from vllm_kvpool.pool.server.prefetch import Prefetcher
 from vllm_kvpool.pool.server.report import Engine
+from vllm_kvpool.pool.server.roster import Roster
 from vllm_kvpool.pool.server.store import Store
 
 _CLOSE_SECONDS = 1.5
@@ -26,9 +28,9 @@ _CLOSE_SECONDS = 1.5
 class _Caller:
     """Who is at the other end of a connection, if it has said so."""
 
-    def __init__(self, store: Store, admin: Admin) -> None:
+    def __init__(self, store: Store, roster: Roster) -> None:
         self._store = store
-        self._roster = admin.roster
+        self._roster = roster
         self._engine: Engine | None = None
 
     def introduce(self, description: object) -> None:
@@ -60,8 +62,9 @@ def _patiently(conversation: wire.Wire, work: Callable[..., object], *arguments:
 class Engines:
     """The open connections, each served by a thread. A killed engine's close with it."""
 
-    def __init__(self, store: Store, admin: Admin, on_demand: bool, ssd: str | None) -> None:
-        self._admin = admin
+    def __init__(self, store: Store, peers: Peers, on_demand: bool, ssd: str | None) -> None:
+        self._admin = Admin(store, peers)
+        self._roster = peers.roster
         self._store = store
         self._prefetcher = Prefetcher(store)
         sizes = (store.segment.size, store.segment.part_size) if store.segment else (0, 0)
@@ -82,7 +85,7 @@ class Engines:
         conversation = wire.Wire(connection)
         staging = None
         settled = True
-        caller = _Caller(self._store, self._admin)
+        caller = _Caller(self._store, self._roster)
         operation = None
         try:
             operations: dict[str, Callable[..., object]] = {

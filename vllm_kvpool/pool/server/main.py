@@ -24,11 +24,11 @@ from vllm_kvpool.log import logger
 from vllm_kvpool.pool import network
 from vllm_kvpool.pool.directory import ServerFiles, resolve_address
 from vllm_kvpool.pool.memory import available_bytes, choose_pool_bytes
-from vllm_kvpool.pool.server.admin import Admin
 from vllm_kvpool.pool.server.engines import Engines
 from vllm_kvpool.pool.server.fence import Fence
 from vllm_kvpool.pool.server.master import Master
 from vllm_kvpool.pool.server.mooncake_client import expect_hosts_to_restart, import_mooncake
+from vllm_kvpool.pool.server.peers import Peers
 from vllm_kvpool.pool.server.prefetch import choose_ring_bytes
 from vllm_kvpool.pool.server.ssd import Ssd
 from vllm_kvpool.pool.server.store import FencedStore, Store
@@ -54,10 +54,10 @@ def serve(settings: ServerSettings, on_ready: Callable[[], object]) -> NoReturn:
         store, master = _join_mooncake(settings, fence is not None, ssd, stack)
         if ssd is not None and ssd.folders:
             logger.info("Keeping up to %s in %s.", Size(ssd.size).human_readable(), ssd.root)
-        admin = Admin(str(files.socket), store, master, ssd, settings.in_cluster())
-        stack.callback(admin.close)
+        peers = Peers(str(files.socket), store, master, ssd, settings.in_cluster())
+        stack.callback(peers.close)
         on_demand = settings.idle_timeout is not None
-        engines = Engines(store, admin, on_demand, str(settings.ssd) if ssd else None)
+        engines = Engines(store, peers, on_demand, str(settings.ssd) if ssd else None)
         stack.callback(engines.close)
         listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         files.socket.unlink(missing_ok=True)

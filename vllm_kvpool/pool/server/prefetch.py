@@ -110,13 +110,13 @@ class Prefetcher:
         """False if the ring is full."""
         with self._lock:
             keys = list(itertools.islice(self._waiting, _BATCH_KEYS))
-        far = {key: each for key, each in self._store.places.of(keys).items() if each.offset < 0}
-        sizes = {key: max(far[key].sizes or [self._store.size_of(key)]) for key in far}
+        sizes = self._sizes_if_far(keys)
+        keys = list(sizes)
         with self._lock:
             now = time.monotonic()
             for key in keys:
                 is_wanted = self._waiting.get(key, 0) > now and key not in self._landed
-                if not (is_wanted and 0 < sizes.get(key, 0) <= self._size):
+                if not (is_wanted and 0 < sizes[key] <= self._size):
                     self._waiting.pop(key, None)
             if not (keys := [key for key in keys if key in self._waiting]):
                 return True
@@ -130,6 +130,16 @@ class Prefetcher:
                 for key, slot in itertools.compress(zip(untils, slots, strict=True), arrived):
                     self._landed[key] = _Landed(slot * size, size, untils[key])
         return bool(slots)
+
+    def _sizes_if_far(self, keys: list[str]) -> dict[str, int]:
+        """Or 0. Only of a batch's worth, since each key on disk takes a call."""
+        places, sizes = self._store.places.of(keys), dict[str, int]()
+        for key in keys:
+            is_far = key in places and places[key].offset < 0
+            sizes[key] = max(places[key].sizes or [self._store.size_of(key)]) if is_far else 0
+            if sum(sizes.values()) >= _BATCH_BYTES:
+                break
+        return sizes
 
     def _take_slots(self, size: int, most: int) -> list[int]:
         """The next places of this size that hold nothing which is still kept."""

@@ -3,11 +3,12 @@
 Mooncake evicts what was looked up least recently, and knows nothing of prefixes.
 """
 
-import queue
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+from vllm_kvpool.background import Lane
 from vllm_kvpool.errors import PoolError
 
 # Within one lookup the order is arbitrary, so a prefix is looked up in this many parts.
@@ -20,30 +21,25 @@ _MAX_WAITING_PREFIXES = 1024
 class Recency:
     def __init__(self, look_up: Callable[[list[str]], object]) -> None:
         self._look_up = look_up
-        self._prefixes: queue.Queue[list[str]] = queue.Queue(_MAX_WAITING_PREFIXES)
+        self._prefixes = deque[list[str]](maxlen=_MAX_WAITING_PREFIXES)
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._run, daemon=True)
-        self._thread.start()
+        self._lane = Lane("kvpool-recency")
 
     def refresh(self, prefixes: list[list[str]]) -> None:
         """Mark each prefix as just used, its head last. Returns at once."""
-        with suppress(queue.Full):
-            for keys in prefixes:
-                self._prefixes.put_nowait(keys)
+        self._prefixes.extend(prefixes)
+        self._lane.submit(self._refresh_all)
 
-    def _run(self) -> None:
-        while not self._closed.is_set():
-            prefixes = [self._prefixes.get()]
-            prefixes += [self._prefixes.get() for _ in range(self._prefixes.qsize())]
-            with suppress(PoolError):
-                for wave in _waves(prefixes):
-                    self._look_up(wave)
-                    self._closed.wait(_WAVE_SECONDS)
+    def _refresh_all(self) -> None:
+        prefixes = [self._prefixes.popleft() for _ in range(len(self._prefixes))]
+        with suppress(PoolError):
+            for wave in _waves(prefixes):
+                self._look_up(wave)
+                self._closed.wait(_WAVE_SECONDS)
 
     def close(self) -> None:
         self._closed.set()
-        self.refresh([[]])
-        self._thread.join()
+        self._lane.close()
 
 
 def _waves(prefixes: list[list[str]]) -> list[list[str]]:
