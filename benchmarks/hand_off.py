@@ -20,7 +20,7 @@ from benchmarks.servers import HTTP, Server, counts, serving, vllm_serve
 from vllm_kvpool.pool.network import free_ports
 
 _WARM_UPS = 2
-_BURST_REQUESTS, _BURST_CLIENTS = 200, 16
+_BURST_CLIENTS = 16
 
 
 class Urls(NamedTuple):
@@ -79,15 +79,15 @@ def _report(name: str, urls: Urls, tokens: int, repeats: int) -> None:
     print(f"| {name} | {row} |", flush=True)
 
 
-def _burst(urls: Urls, tokens: int) -> str:
+def _burst(urls: Urls, tokens: int, requests: int) -> str:
     before = counts(urls.decode)
     with ThreadPoolExecutor(_BURST_CLIENTS) as threads:
-        list(threads.map(lambda _: _first_token_ms(urls.proxy, tokens), range(_BURST_REQUESTS)))
+        list(threads.map(lambda _: _first_token_ms(urls.proxy, tokens), range(requests)))
     new = counts(urls.decode) - before
     return (
-        f"{_BURST_REQUESTS} requests, {_BURST_CLIENTS} at a time: {new['kvpool_hand_offs']} handed "
+        f"{requests} requests, {_BURST_CLIENTS} at a time: {new['kvpool_hand_offs']} handed "
         f"off, {new['kvpool_missed_hand_offs']} missed, {new['kvpool_loaded_tokens']} of "
-        f"{_BURST_REQUESTS * (tokens - 1)} tokens loaded"
+        f"{requests * (tokens - 1)} tokens loaded"
     )
 
 
@@ -95,6 +95,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--burst", type=int, default=200, help="requests at the end, to ours")
+    parser.add_argument("--peer", action=argparse.BooleanOptionalAction, default=True)
     arguments = parser.parse_args()
     tokens, folder = arguments.tokens, Path(tempfile.mkdtemp(prefix="kvpool-hand-off-"))
     geometry.save_model(folder / "model")
@@ -102,7 +104,9 @@ def main() -> None:
     print("| First token, ms | Recomputed | Handed off | Added | Loaded |\n|---|---|---|---|---|")
     with our_pool(folder / "pool"), _deployment(folder, "KVPoolConnector", {}, tokens) as urls:
         _report("KVPoolConnector", urls, tokens, arguments.repeats)
-        print(_burst(urls, tokens), file=sys.stderr, flush=True)
+        print(_burst(urls, tokens, arguments.burst), file=sys.stderr, flush=True)
+    if not arguments.peer:
+        return
     with (
         peer_pool(folder / "peer", 16 * tokens * geometry.TOKEN_BYTES, PEER_TUNING) as environment,
         _deployment(folder, "MooncakeStoreConnector", environment, tokens) as urls,
