@@ -23,7 +23,7 @@ test: .venv/flavour
 	$(IF_CPU) $(RIG_PYTHON) -m pytest --numprocesses=2 \
 		tests/test_schedules.py tests/test_groups.py tests/test_ranks.py \
 		tests/test_connector.py tests/test_weights.py tests/test_hand_off.py \
-		tests/test_saving.py tests/test_layerwise.py
+		tests/test_saving.py tests/test_layerwise.py tests/test_loading.py
 
 schedules: .venv/flavour
 	.venv/bin/python -m tests.support.schedules --count 5000

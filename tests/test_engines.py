@@ -83,6 +83,14 @@ def test_loading_by_layer_gives_the_result_of_a_local_hit(model, no_pool, this_h
     assert engine["cuda_graphs"] == ("FULL_AND_PIECEWISE" if HAS_GPU else "NONE")
 
 
+def test_a_failed_load_does_not_change_an_answer_with_a_seed(model):
+    seeded = ["generate", prompt(300), 8, {"sampling": {"temperature": 2, "seed": 1}}]
+    steps = [seeded, FORGET, ["corrupt_pool"], seeded, ["totals"]]
+    first, *_, again, totals = run_engine(model, transfer_config(pool_size=pools.POOL_SIZE), steps)
+    assert totals["failed_load_tokens"] == 256
+    assert_same(again, first)
+
+
 def test_control_the_comparison_fails_on_wrong_kv(model, no_pool, this_host):
     steps = [["swap_layers_on_load"], *GENERATE]
     _, *results = run_engine(model, transfer_config("kv_consumer"), steps, this_host[0])

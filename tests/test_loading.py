@@ -314,6 +314,40 @@ def test_a_failed_sync_load_spoils_no_request_that_shares_its_prefix(make_rig):
     assert len(second.tokens) == 3
 
 
+def test_nor_one_that_hits_round_the_failed_blocks_on_what_was_computed_from_them(make_rig):
+    rig, tokens = make_rig(load_async=False), prompt(4 * CHUNK + 1)
+    rig.run(tokens[: 2 * CHUNK])
+    pool = rig.scheduler.kv_cache_manager.block_pool
+    head = rig.request(tokens).block_hashes[: CHUNK // BLOCK]
+    pool.evict_blocks({pool.get_cached_block(each, [0])[0].block_id for each in head})
+    rig.before_next_load(lambda: remove(rig, rig.keys(tokens), 1))
+    rig.add(tokens, max_tokens=3)
+    rig.step_until(lambda: rig.plans[-1][0])
+    rig.run(tokens, max_tokens=3)
+    assert rig.totals["failed_load_tokens"] == CHUNK
+    assert make_rig().run(tokens).computed == 1
+
+
+def test_a_producer_that_loads_gives_no_token_of_a_failed_step_when_memory_is_short(make_rig):
+    make_rig().run(prompt(CHUNK))
+    options = {"role": "kv_producer", "enable_lookup": True, "load_async": False}
+    rig = make_rig(**options, blocks=CHUNK // BLOCK + 3, engine={"max_model_len": CHUNK + BLOCK})
+    rig.before_next_load(lambda: remove(rig, rig.keys(prompt(CHUNK)), 0))
+    rig.add(prompt(BLOCK, seed=1), max_tokens=3)
+    rig.run(prompt(CHUNK + 1), max_tokens=3)
+    assert rig.totals["failed_load_tokens"] == CHUNK
+
+
+def test_a_request_with_a_seed_loads_beside_others_that_have_none(make_rig):
+    producer, prompts = make_rig(), [prompt(300, seed) for seed in range(4)]
+    for tokens in prompts:
+        producer.run(tokens)
+    rig = make_rig(load_async=False)
+    outcomes = [rig.add(x, seed=seed) for x, seed in zip(prompts, (None, 1, None, 1), strict=True)]
+    rig.finish()
+    assert [outcome.computed for outcome in outcomes] == [44] * 4
+
+
 def test_corrupt_bytes_do_not_stay_in_the_cache(make_rig):
     make_rig().run(prompt(300))
     pools.fill_with_nans()

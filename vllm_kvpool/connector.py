@@ -85,6 +85,11 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         return False
 
     @property
+    def has_unordered_loads(self) -> bool:
+        """vLLM then preempts no request in mid-step, where it would miss that a load has failed."""
+        return self._settings.loads(self._kv_transfer_config.kv_role)
+
+    @property
     def supports_transfer_polling(self) -> bool:
         return self._settings.load_async
 
@@ -126,7 +131,7 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: "Request", num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         tokens = self._planner.match(request, num_computed_tokens)
-        return tokens, bool(tokens) and not self._planner.loads_in_step(request, tokens or 0)
+        return tokens, bool(tokens) and not self._planner.loads_in_step(request)
 
     def update_state_after_alloc(
         self, request: "Request", blocks: "KVCacheBlocks", num_external_tokens: int

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from vllm import distributed
 from vllm.config import CUDAGraphMode, KVTransferConfig, LoadConfig, ModelConfig, VllmConfig
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+from vllm.sampling_params import SamplingType
 from vllm.utils.hashing import sha256_cbor
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -86,6 +87,13 @@ def recovers_from_sync_load_failure(config: VllmConfig) -> bool:
         return True
     has_steps_in_flight = config.max_concurrent_batches > 1
     return not (has_steps_in_flight or config.use_v2_model_runner or config.speculative_config)
+
+
+def can_sample_again(request: Request) -> bool:
+    """0.32 drops a failed step's token, but does not rewind the generator that drew it."""
+    sampling = request.sampling_params
+    is_seeded = sampling is not None and sampling.sampling_type == SamplingType.RANDOM_SEED
+    return HAS_GROUP_MANAGERS or not is_seeded
 
 
 def runs_layer_hooks(forward_context: Any) -> bool:

@@ -4,6 +4,7 @@ import itertools
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from vllm_kvpool import metrics
 from vllm_kvpool.jobs import Load, LoadEnd
@@ -11,12 +12,16 @@ from vllm_kvpool.metrics import Counters
 from vllm_kvpool.scheduler.catalog import Catalog
 from vllm_kvpool.scheduler.progress import Progress, Tables, blocks_of
 
+if TYPE_CHECKING:
+    from vllm.v1.request import Request
+
 
 @dataclass
 class _Pending:
     progress: Progress
     start: int
     end: int
+    is_in_step: bool
     ends: list[LoadEnd] = field(default_factory=list)
 
 
@@ -35,8 +40,20 @@ class Loads:
             if (first := max(start, group.first_needed(end))) < end
         ]
         load_id = next(self._ids)
-        self._pending[load_id] = _Pending(progress, start, end)
+        self._pending[load_id] = _Pending(progress, start, end, progress.loads_in_step)
         return Load(load_id, progress.request.request_id, start, end, spans, progress.adapter)
+
+    def may_spoil(self, request: "Request", local_tokens: int, block_size: int) -> bool:
+        """Whether the local hit reaches into a synchronous load that is still unchecked.
+
+        vLLM caches those blocks at once, and does not rewind every request that has read them.
+        """
+        for load in self._pending.values():
+            if load.is_in_step and load.start < local_tokens:
+                block = slice(load.start // block_size, load.start // block_size + 1)
+                if request.block_hashes[block] == load.progress.request.block_hashes[block]:
+                    return True
+        return False
 
     def settle(self, ends: Iterable[LoadEnd]) -> None:
         for end in ends:

@@ -139,31 +139,29 @@ class Planner:
                 return None
         if catalog is None:
             return 0
-        if self._needs_new_loads and self._is_arriving(request, local_tokens, catalog.block_size):
-            return None  # Were that load to fail, 0.32 would rewind only the request that made it.
+        if self._loads.may_spoil(request, local_tokens, catalog.block_size):
+            return None
         if progress.adapter in self._workers.stale_adapters:
             return 0
-        return self._hits.offer(progress, catalog, local_tokens)
+        tokens = self._hits.offer(progress, catalog, local_tokens)
+        progress.loads_in_step = bool(tokens and self._suits_the_step(progress, tokens))
+        if tokens and self._new_loads and progress.loads_in_step != self._needs_new_loads:
+            return None  # A step waits for all its loads or for none.
+        return tokens
 
-    def loads_in_step(self, request: "Request", tokens: int) -> bool:
-        """Unless told to, only where no other request waits for it, nor the network."""
-        if not (self._may_load_in_step and self._settings.load_async):
-            return not self._settings.load_async
+    def loads_in_step(self, request: "Request") -> bool:
+        """Of the tokens that it was last offered."""
+        return self._progress(request).loads_in_step
+
+    def _suits_the_step(self, progress: Progress, tokens: int) -> bool:
+        """Unless told to, load only where no other request waits for it, nor the network."""
+        if not (self._may_load_in_step and compat.can_sample_again(progress.request)):
+            return False
         is_alone = len(self._unfinished) == 1 and not self._workers.has_neighbours
-        return is_alone and tokens <= self._progress(request).offer.near
-
-    def _is_arriving(self, request: "Request", local_tokens: int, block_size: int) -> bool:
-        """Whether the local hit has blocks that this very step is to load."""
-        for load in self._new_loads:
-            block = slice(load.start // block_size, load.start // block_size + 1)
-            loading = self._requests[load.request_id].request.block_hashes[block]
-            if load.start < local_tokens and request.block_hashes[block] == loading:
-                return True
-        return False
+        return not self._settings.load_async or (is_alone and tokens <= progress.offer.near)
 
     def admit(self, request: "Request", blocks: "KVCacheBlocks", tokens_to_load: int) -> None:
         progress, catalog = self._progress(request), self._workers.catalog
-        is_in_step = self.loads_in_step(request, tokens_to_load)
         self._hits.admit(progress, tokens_to_load)
         self._admitted.add(request.request_id)
         self._async_loads.leave(request)
@@ -174,8 +172,8 @@ class Planner:
             self._counters.add(hand_offs=1, missed_hand_offs=int(not is_whole))
             progress.has_refreshed = bool(is_whole)  # By prefill.
         if tokens_to_load:
-            self._needs_new_loads = is_in_step
-            if not is_in_step:
+            self._needs_new_loads = progress.loads_in_step
+            if not progress.loads_in_step:
                 self._async_loads.begin(request)
             assert catalog is not None
             tables = blocks.get_block_ids()

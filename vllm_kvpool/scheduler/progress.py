@@ -45,6 +45,7 @@ class Progress:
     lookup: Lookup | None = None
     local_tokens: int = 0
     offer: Offer = _NO_OFFER
+    loads_in_step: bool = False
     saved_until: int = 0
     deferred_tokens: int = 0
     """Computed, but left for a later step to save."""
