@@ -98,8 +98,8 @@ def swap_layers_on_load(llm):
     """Wrong KV that the checksum cannot see."""
     from vllm_kvpool.worker.chunk_format import ChunkFormat
 
-    pages = ChunkFormat.pages
-    ChunkFormat.pages = lambda self, spans: pages(self, spans)[..., ::-1]
+    pages = ChunkFormat._pages
+    ChunkFormat._pages = lambda self, blocks: pages(self, blocks)[..., ::-1]
 
 
 def count_gates(llm):
