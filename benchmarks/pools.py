@@ -20,7 +20,7 @@ PEER_TUNING = {
     "VLLM_KV_CACHE_LAYOUT": "BLNHC",
     "VLLM_MOONCAKE_LOAD_RECV_THREADS": "4",
     "MC_TCP_SLICE_SIZE": "4194304",
-    "MC_NUM_TCP_IO_THREADS": "4",
+    "MC_NUM_TCP_IO_THREADS": "7",
 }
 # Mooncake reads from several owners in parallel, and from one at about a quarter of that rate.
 _OWNERS = min(4, max(1, len(os.sched_getaffinity(0)) // 4))
