@@ -14,8 +14,9 @@ from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool import wire
 from vllm_kvpool.pool.server.mooncake_client import OK, SETTLED_FAILURES, MooncakeClient
 
-# A batch moves in pieces, so that a slow link can be told from a dead one.
-_PIECE_BYTES = 16 << 20
+# A batch moves in pieces, so that a slow link can be told from a dead one. A piece's keys move
+# in parallel, and this fits two of the usual 8 MiB with their trailers.
+_PIECE_BYTES = 17 << 20
 _STALL_SECONDS = 0.7
 
 
