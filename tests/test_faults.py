@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -15,6 +16,7 @@ from tests.support.checkpoints import prompt
 from tests.support.modes import both_modes
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool.client import Session
+from vllm_kvpool.pool.directory import ServerFiles
 from vllm_kvpool.pool.network import free_ports
 from vllm_kvpool.pool.server import places
 
@@ -298,3 +300,29 @@ def test_a_put_that_goes_on_after_its_deadline_leaves_no_hit(pool_dir, tmp_path)
         pools.wait_until(lambda: session.exists(["late"]) == [False], seconds=1)
         server = psutil.Process(session.greeting.pid)
     assert not any("kvpool-staging" in each.path for each in server.memory_maps())
+
+
+def test_gets_that_arrive_after_their_deadline_leave_no_memory_behind(tmp_path):
+    address, size = pools.serve_cluster(tmp_path / "owner"), 16 << 20
+    (owner,) = pools.servers(tmp_path / "owner")
+    pools.serve(f"--master-server-address={address}", pool_size=0)
+
+    def connect():
+        return closing(Session(ServerFiles(address), size))
+
+    def private_bytes():
+        memory = server.memory_info()
+        return memory.rss - memory.shared
+
+    with connect() as session:
+        assert session.put(["a"], size) == session.get(["a"], size) == [True]
+        server = psutil.Process(session.greeting.pid)
+    before = private_bytes()
+    for _ in range(3):
+        owner.suspend()
+        with connect() as session, pytest.raises(PoolError, match="stalled"):
+            session.get(["a"], size)
+        owner.resume()
+        with connect() as session:
+            assert session.get(["a"], size) == [True]
+    pools.wait_until(lambda: private_bytes() < before + size, seconds=5)

@@ -42,6 +42,11 @@ def populate(address: int, size: int) -> None:
     _libc.madvise(address, size, _MADV_POPULATE_WRITE)
 
 
+def drop_pages(address: int, size: int) -> None:
+    """Free what was written to a mapping that is set aside. A file's contents stay."""
+    _libc.madvise(address, size, mmap.MADV_DONTNEED)
+
+
 def slots_under(offset: int, size: int, slot_size: int) -> range:
     """The slots that an object overlaps, in memory that is divided into such slots."""
     return range(offset // slot_size, -(-(offset + size) // slot_size))

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool import wire
+from vllm_kvpool.pool.memory import drop_pages
 from vllm_kvpool.pool.server.mooncake_client import OK, SETTLED_FAILURES, MooncakeClient
 
 # A batch moves in pieces, so that a slow link can be told from a dead one. A piece's keys move
@@ -67,4 +68,7 @@ class Transfer:
             if self._is_abandoned and self._is_put:
                 # Their staging may have been blanked under the put.
                 client.remove([key for key, code in zip(keys, results, strict=True) if code == OK])
+            elif self._is_abandoned:
+                for key in keys:
+                    drop_pages(self._slots[key], self._size)
             self._arrivals.put(dict(zip(keys, results, strict=True)))
