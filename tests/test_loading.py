@@ -314,7 +314,7 @@ def test_a_failed_sync_load_spoils_no_request_that_shares_its_prefix(make_rig):
     assert len(second.tokens) == 3
 
 
-def test_nor_one_that_hits_round_the_failed_blocks_on_what_was_computed_from_them(make_rig):
+def test_a_failed_sync_load_spoils_no_request_that_hits_round_its_blocks(make_rig):
     rig, tokens = make_rig(load_async=False), prompt(4 * CHUNK + 1)
     rig.run(tokens[: 2 * CHUNK])
     pool = rig.scheduler.kv_cache_manager.block_pool

@@ -36,6 +36,7 @@ _ENVIRONMENT = {
     # Mooncake never closes these once a host has left. But without them 0.3.14 hangs and crashes.
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
     "MC_TCP_SLICE_SIZE": str(4 << 20),
+    # With 4, as many as a host has connections, every host's first would share one thread.
     "MC_NUM_TCP_IO_THREADS": "7",
     # A call to a host that has stopped spins on a core until it fails.
     "MC_TCP_STATUS_TIMEOUT_SEC": "2",
