@@ -15,6 +15,7 @@ from tests.support.checkpoints import prompt
 from tests.support.modes import both_modes
 from tests.support.rig import CHUNK
 from vllm_kvpool.errors import PoolError
+from vllm_kvpool.pool.client import Session
 from vllm_kvpool.worker import chunk_format
 from vllm_kvpool.worker.pinned import PinnedSession
 
@@ -69,7 +70,7 @@ def test_both_modes_write_the_same_bytes(make_rig, read_in_place):
     assert caches[0].any() and torch.equal(*caches)
 
 
-@pytest.mark.parametrize(("staged_chunks", "gets"), [(None, 1), (16, 3)])
+@pytest.mark.parametrize(("staged_chunks", "gets"), [(None, 1), (32, 3)])
 def test_a_sync_step_gets_all_its_hits_in_full_batches(make_rig, monkeypatch, staged_chunks, gets):
     producer = make_rig()
     prompts = [prompt(5 * CHUNK + 1, seed) for seed in range(4)]
@@ -108,7 +109,7 @@ def test_a_short_load_goes_ahead_of_a_long_one_that_has_begun(
     make_rig, monkeypatch, read_in_place, short_one_fails
 ):
     producer = make_rig()
-    monkeypatch.setattr(chunk_format, "STAGING_BYTES", 4 * producer.object_bytes)
+    monkeypatch.setattr(chunk_format, "STAGING_BYTES", 8 * producer.object_bytes)
     monkeypatch.setattr("vllm_kvpool.worker.loader._SHORT_BYTES", 2 * producer.object_bytes)
     producer.run(prompt(1000))
     producer.run(prompt(100, seed=1))
@@ -139,13 +140,17 @@ def test_a_short_load_goes_ahead_of_a_long_one_that_has_begun(
         assert (short.computed, long.computed) == (36, 40)
 
 
-def test_a_batch_is_fetched_while_the_last_is_still_being_copied(make_rig, monkeypatch):
+@pytest.mark.parametrize(("quick_rate", "most_gets"), [(0, 3), (1e99, 1)], ids=["quick", "slow"])
+def test_batches_are_fetched_while_the_last_is_still_being_copied(
+    make_rig, monkeypatch, quick_rate, most_gets
+):
     """This stream copies as late as a device may."""
     producer = make_rig()
-    monkeypatch.setattr(chunk_format, "STAGING_BYTES", 5 * producer.object_bytes)
+    monkeypatch.setattr(chunk_format, "STAGING_BYTES", 7 * producer.object_bytes)
+    monkeypatch.setattr("vllm_kvpool.pool.client._QUICK_BYTES_PER_SECOND", quick_rate)
     producer.run(prompt(1000))
-    rig, gets_meanwhile = make_rig(read_in_place=False), []
-    start = rig.runner._loader._stream.start
+    rig, gets_meanwhile, under_way = make_rig(read_in_place=False), [], []
+    start, finish = rig.runner._loader._stream.start, Session.finish
 
     def late_start(*arguments):
         gets = rig.totals["batch_gets"]
@@ -154,9 +159,14 @@ def test_a_batch_is_fetched_while_the_last_is_still_being_copied(make_rig, monke
             start(*arguments)(),
         )[1]
 
+    def watched_finish(session):
+        under_way.append(len(session._transfers))
+        return finish(session)
+
     rig.runner._loader._stream.start = late_start
+    monkeypatch.setattr(Session, "finish", watched_finish)
     assert rig.run(prompt(1000)).computed == 40
-    assert gets_meanwhile == [1] * 7 + [0]
+    assert set(gets_meanwhile[:-1]) == {1} and max(under_way) == most_gets
 
 
 def test_an_idle_engine_waits_for_a_load_and_does_not_spin(make_rig, monkeypatch):

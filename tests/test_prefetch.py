@@ -99,8 +99,8 @@ def test_a_slow_network_shortens_the_hit_to_what_is_on_this_host(make_engine, mo
     with pools.connect(rig.planner._settings.master_server_address) as session:
         session.prefetch(keys := rig.keys(prompt(300, 3))[:2])
         pools.wait_until(lambda: all(session.is_near(keys)))
-    get = Session.get
-    monkeypatch.setattr(Session, "get", lambda *arguments: (time.sleep(0.4), get(*arguments))[1])
+    finish = Session.finish
+    monkeypatch.setattr(Session, "finish", lambda session: (time.sleep(0.4), finish(session))[1])
     assert [rig.run(prompt(300, seed)).computed for seed in range(3)] == [44] * 3
     assert rig.run(prompt(300, 3)).computed == 300 - 2 * CHUNK
     assert rig.totals["declined_load_tokens"] == 2 * CHUNK and rig.totals["chunks_fetched"] == 12

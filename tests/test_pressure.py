@@ -10,7 +10,6 @@ from tests.support import pools
 from tests.support.caches import Shape
 from tests.support.checkpoints import prompt
 from tests.support.rig import CHUNK
-from vllm_kvpool.pool.client import Session
 
 SIZE = 256 << 10
 NO_LOCAL_CACHE = {"enable_prefix_caching": False}
@@ -67,7 +66,7 @@ def test_a_refused_put_is_dropped_and_counted_when(make_rig, monkeypatch, end):
     monkeypatch.setattr("vllm_kvpool.worker.saver._RETRY_SECONDS", 0.5 if "time" in end else 60)
     rig = make_rig()
     with monkeypatch.context() as full:
-        full.setattr(Session, "put", lambda _, keys, *__: [False] * len(keys))
+        pools.refuse_puts(full)
         rig.run(prompt(300))
         if "staging" in end:
             rig.runner._saver.lane.submit(rig.runner._saver._link.close)

@@ -2,6 +2,7 @@
 
 import threading
 
+import pytest
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 from vllm.v1.request import RequestStatus
 
@@ -54,6 +55,30 @@ def test_a_stalled_save_holds_up_no_step_and_keeps_its_bytes(make_rig, hold):
     assert not rig.connector.has_pending_push_work()
     assert rig.totals["saved_tokens"] == rig.totals["dropped_save_tokens"] == 3 * 256
     assert make_rig().run(prompt(256, 0)).computed == BLOCK
+
+
+@pytest.mark.parametrize(("prefill_seconds", "saved_prompts"), [(1.0, 4), (1e-9, 3)])
+def test_a_pool_that_has_outrun_prefill_may_hold_more_of_the_cache(
+    make_rig, hold, prefill_seconds, saved_prompts
+):
+    rig = make_rig(blocks=36)
+    rig.runner._pace.compute_seconds = lambda tokens: tokens * prefill_seconds
+    rig.run(prompt(256, seed=9))
+    with hold(rig.runner._saver):
+        for seed in range(4):
+            rig.step_until(rig.add(prompt(256, seed)).request.is_finished)
+    rig.finish()
+    assert rig.totals["saved_tokens"] == (1 + saved_prompts) * 256
+
+
+def test_a_bug_amid_puts_leaves_no_reply_for_the_next_save(make_rig, monkeypatch):
+    rig = make_rig()
+    with monkeypatch.context() as buggy:
+        buggy.setattr(Session, "finish", lambda _: 1 / 0)
+        rig.run(prompt(300))
+    pools.wait_until(lambda: rig.runner._saver.is_up)
+    rig.run(prompt(130, seed=1))
+    assert rig.totals["saved_tokens"] == 2 * CHUNK
 
 
 def test_shutdown_flushes_saves_without_another_step(make_rig, hold):
@@ -133,10 +158,9 @@ def test_prompts_that_never_repeat_take_no_more_steps_than_without_saving(make_r
     assert saving.totals["saved_tokens"] == 8 * 256
 
 
-def test_blocks_are_free_once_they_are_copied_out(make_rig):
-    rig, may_put = make_rig(), threading.Event()
-    put = rig.runner._saver._put
-    rig.runner._saver._put = lambda *arguments: (may_put.wait(), put(*arguments))[1]
+def test_blocks_are_free_once_they_are_copied_out(make_rig, monkeypatch):
+    rig, may_put, start = make_rig(), threading.Event(), Session.start
+    monkeypatch.setattr(Session, "start", lambda *call: (may_put.wait(), start(*call))[1])
     rig.step_until(rig.add(prompt(300)).request.is_finished)
     rig.step_until(lambda: rig.held_blocks == 0)
     rig.forget_local_cache()
@@ -157,6 +181,6 @@ def test_only_what_was_stored_is_announced(make_rig, monkeypatch):
     assert first.token_ids + second.token_ids == prompt(300)[:256]
     assert first.block_hashes + second.block_hashes == [*map(maybe_convert_block_hash, hashes[:8])]
     assert (first.parent_block_hash, second.parent_block_hash) == (None, first.block_hashes[-1])
-    monkeypatch.setattr(Session, "put", lambda _, keys, *rest: [False] * len(keys))
+    pools.refuse_puts(monkeypatch)
     rig.run(prompt(300, seed=1))
     assert len(announced) == 2

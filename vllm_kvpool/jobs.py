@@ -118,6 +118,8 @@ class WorkerState:
     stale_adapters: frozenset[Adapter] = frozenset()
     paused: frozenset[str] = frozenset()
     """The kinds of work whose breaker is open."""
+    saves_keep_up: bool = False
+    """Whether its last save was quicker than computing that much KV."""
 
 
 @dataclass

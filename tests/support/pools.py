@@ -120,3 +120,10 @@ def flip(session, key, object_bytes, at):
 def fill_with_nans():
     with connect() as session:
         ctypes.memset(session.segment.address, 0xFF, session.segment.size)
+
+
+def refuse_puts(monkeypatch):
+    """As a full pool would, for sessions that do not get."""
+    sizes = []
+    monkeypatch.setattr(Session, "start", lambda _, __, keys, *rest: sizes.append(len(keys)))
+    monkeypatch.setattr(Session, "finish", lambda _: [False] * sizes.pop(0))

@@ -136,17 +136,29 @@ class Schedule:
             self._lanes.append(SteppedLane(upkeep, cleanup))
             return self._lanes[-1]
 
-        def call(session, operation, *arguments):
+        def fault_in(operation):
             fault = self._armed.pop(operation, None) if self._may_fail else None
             self.seen[f"{fault} in {operation}"] += fault is not None
-            if fault == "full":
-                return [False] * len(arguments[0])
             if fault == "bug":
                 raise InjectedBug
-            result = None if fault == "error" else real_call(session, operation, *arguments)
-            if fault:
-                raise PoolError("injected")  # "late": the server did the work all the same.
-            return result
+            if fault == "error":
+                raise PoolError("injected")
+            return fault
+
+        def start(session, operation, keys, size, slots):
+            fault = fault_in(operation)
+            self.seen["overlapping transfers"] += session.has_transfers
+            transfers.setdefault(session, []).append((fault, len(keys)))
+            keys, slots = ([], []) if fault == "full" else (keys, slots)
+            real_start(session, operation, keys, size, slots)
+
+        def call(session, operation, *arguments):
+            is_finish = operation == "finish"
+            fault, keys = transfers[session].pop(0) if is_finish else (fault_in(operation), 0)
+            result = real_call(session, operation, *arguments)
+            if fault == "late":
+                raise PoolError("injected")  # The server did the work all the same.
+            return [False] * keys if fault == "full" else result
 
         def copy_in_turn(*arguments):
             self.seen["loads by layer"] += 1
@@ -164,7 +176,8 @@ class Schedule:
                 return super().result()
 
         ticks, real_copy_in_turn = itertools.count(), stages.copy_in_turn
-        real_call, self._may_fail = Session._call, False
+        real_call, real_start, transfers, self._may_fail = Session._call, Session.start, {}, False
+        keeps_up = self.random.random() < 0.5
         for name, value in {
             "worker.mover.Lane": make_lane,
             "scheduler.lookup.Lane": make_lane,
@@ -184,6 +197,9 @@ class Schedule:
             "pool.link.FIRST_REST_SECONDS": 0,
             "pool.client.SILENCE_SECONDS": 30,
             "pool.client.Session._call": call,
+            "pool.client.Session.start": start,
+            "pool.client._QUICK_BYTES_PER_SECOND": self.random.choice([-1, -1, 1e99]),
+            "worker.pace.Pace.outruns_prefill": lambda _, rate: keeps_up and rate > 0,
             "worker.chunk_format.STAGING_BYTES": self.random.choice([64 << 10, 256 << 10]),
         }.items():
             stack.enter_context(mock.patch(f"vllm_kvpool.{name}", value))

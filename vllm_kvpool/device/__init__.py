@@ -19,8 +19,8 @@ ALIGNMENT = 16
 
 # The modes. A load gives the SUM that it expects, and its pages are zeroed if it has another:
 # attention kernels mask unused slots, but a NaN there gets through. CHECK is a load whose bytes
-# are in the pages already.
-LOAD, SAVE, CHECK = range(3)
+# are in the pages already, and TALLY a save whose bytes are on the host already.
+LOAD, SAVE, CHECK, TALLY = range(4)
 
 # Word i of a run adds mix(word ^ (salt + i * STEP)) to the run's sum, modulo 2**64.
 # The constants and `mix` are those of SplitMix64.
@@ -33,6 +33,11 @@ class Copy(NamedTuple):
     runs: Words
     pages: Words
     """The addresses that FIRST_PAGE indexes. For a 0, a load only sums and a save does nothing."""
+
+    @property
+    def is_save(self) -> bool:
+        """Its runs all go one way."""
+        return bool(self.runs[0, MODE] == SAVE)
 
 
 class Stage(NamedTuple):

@@ -39,6 +39,7 @@ def _copy_runs(
         words = (size // 16).to(tl.int32) * 2
         host, salt = tl.load(row + _HOST), tl.load(row + _SALT)
         mode, expected = tl.load(row + _MODE), tl.load(row + _SUM)
+        moves, is_load = (mode == _LOAD) | (mode == _SAVE), (mode == _LOAD) | (mode == _CHECK)
         totals = tl.zeros([tile_words], tl.uint64)
         for page in range(count):
             address = tl.load(pages + page)
@@ -52,7 +53,7 @@ def _copy_runs(
                     index = first + tl.arange(0, tile_words)
                     inside = index < words
                     word = tl.load(source + index, inside)
-                    tl.store(target + index, word, inside & (address != 0) & (mode != _CHECK))
+                    tl.store(target + index, word, inside & (address != 0) & moves)
                     word ^= salt + index.to(tl.uint64) * _STEP
                     word = (word ^ (word >> 30)) * _MULTIPLIER_1
                     word = (word ^ (word >> 27)) * _MULTIPLIER_2
@@ -62,7 +63,7 @@ def _copy_runs(
         total = tl.sum(totals)
         tl.debug_barrier()  # Every thread has read the row and written its part of the pages.
         tl.store(row + _SUM, total)
-        if (mode != _SAVE) & (total != expected):
+        if is_load & (total != expected):
             for page in range(count):
                 bad_address = tl.load(pages + page)
                 bad = bad_address.to(tl.pointer_type(tl.uint64))

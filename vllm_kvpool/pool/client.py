@@ -5,9 +5,10 @@ import os
 import select
 import socket
 import time
+from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from vllm_kvpool.errors import PoolError, ServerGoneError, SetupError
 from vllm_kvpool.pool import wire
@@ -15,6 +16,13 @@ from vllm_kvpool.pool.directory import ServerFiles
 from vllm_kvpool.pool.memory import Mapping, create_memory_file
 
 SILENCE_SECONDS = 0.8
+# Transfers that share a slower link could all look stalled, so there they go one at a time.
+_QUICK_BYTES_PER_SECOND = 500e6
+
+
+class _Transfer(NamedTuple):
+    began: float
+    size: int
 
 
 class Session:
@@ -28,6 +36,8 @@ class Session:
         self.staging_address = 0
         self.deadline = math.inf
         """On the monotonic clock. Later than that, even a server that answers has failed."""
+        self._transfers: deque[_Transfer] = deque()
+        self._is_quick = False
         with ExitStack() as self._resources:
             try:
                 self._open(files, staging_bytes)
@@ -63,9 +73,15 @@ class Session:
             )
         self.greeting = wire.Greeting(**greeting)
 
-    def _call(self, operation: str, *arguments: object) -> Any:
+    def _send(self, operation: str, *arguments: object) -> None:
         try:
             self._wire.send([operation, *arguments])
+        except OSError as error:
+            raise PoolError(f"{operation}: {error}") from error
+
+    def _call(self, operation: str, *arguments: object) -> Any:
+        self._send(operation, *arguments)
+        try:
             reply = None
             while not reply:
                 reply = self._wire.receive()
@@ -115,12 +131,36 @@ class Session:
         """Whether each is in this host's memory."""
         return list(self._call("is_near", keys))
 
+    @property
+    def has_transfers(self) -> bool:
+        return bool(self._transfers)
+
+    @property
+    def may_start(self) -> bool:
+        return len(self._transfers) < (wire.MAX_TRANSFERS if self._is_quick else 1)
+
+    def start(
+        self, operation: Literal["get", "put"], keys: Sequence[str], size: int, slots: Sequence[int]
+    ) -> None:
+        """The slots are the server's until the transfer is finished."""
+        self._transfers.append(_Transfer(time.monotonic(), size))
+        self._send(operation, keys, size, list(slots or range(len(keys))))
+
+    def finish(self) -> list[bool]:
+        """Wait for the oldest transfer. False for a key that is missing, or has no room."""
+        has_moved = list(self._call("finish"))
+        began, size = self._transfers.popleft()
+        rate = size * sum(has_moved) / (time.monotonic() - began)
+        self._is_quick = rate > _QUICK_BYTES_PER_SECOND
+        return has_moved
+
     def get(self, keys: Sequence[str], size: int, slots: Sequence[int] = ()) -> list[bool]:
-        return list(self._call("get", keys, size, list(slots or range(len(keys)))))
+        self.start("get", keys, size, slots)
+        return self.finish()
 
     def put(self, keys: Sequence[str], size: int, slots: Sequence[int] = ()) -> list[bool]:
-        """False for a key that the pool has no room for."""
-        return list(self._call("put", keys, size, list(slots or range(len(keys)))))
+        self.start("put", keys, size, slots)
+        return self.finish()
 
     def remove(self, keys: Sequence[str]) -> None:
         self._call("remove", keys)

@@ -51,6 +51,9 @@ class Link(Generic[SessionT]):
             self._rest_seconds = min(max(doubled, FIRST_REST_SECONDS), LONGEST_REST_SECONDS)
             self._trip(error, self._rest_seconds)
             raise
+        finally:
+            if self._session is not None and self._session.has_transfers:
+                self._trip("a transfer was left unfinished", 0)
 
     def tend(self) -> None:
         """Let go of a dead server's memory, or connect if it is time to."""

@@ -2,20 +2,24 @@
 
 The engine opens with its staging file, if any, and the server answers with its segment file and
 a `Greeting`. Then each request is a JSON line `[operation, *arguments]`, and each reply a JSON
-line `{"result": ...}`, or `{"error": ...}`, which ends the conversation. While a transfer goes on,
-the server sends `{}` now and then, since an engine takes silence for a fault.
+line `{"result": ...}`, or `{"error": ...}`, which ends the conversation. `get` and `put` have no
+reply: several may be under way, and `finish` has the reply of the oldest. While one goes on, the
+server sends `{}` now and then, since an engine takes silence for a fault.
 """
 
 import json
 import os
 import socket
+import threading
 import time
 from dataclasses import dataclass
 from typing import Any
 
-VERSION = 3
+VERSION = 4
 
 BEAT_SECONDS = 0.1
+MAX_TRANSFERS = 3
+"""Under way on one connection. With one, the link would rest between batches."""
 
 # Answers of `locate` that are not offsets into the segment.
 ELSEWHERE = -1
@@ -41,6 +45,7 @@ class Wire:
         self._socket = connection
         self._lines = connection.makefile("rb")
         self._last_line_at = 0.0
+        self._sending = threading.Lock()  # Transfers beat from their own threads.
 
     def send_file(self, file: int | None) -> None:
         socket.send_fds(self._socket, [b"f"], [] if file is None else [file])
@@ -53,7 +58,8 @@ class Wire:
         return files[0] if files else None
 
     def send(self, message: object) -> None:
-        self._socket.sendall(json.dumps(message).encode() + b"\n", socket.MSG_NOSIGNAL)
+        with self._sending:
+            self._socket.sendall(json.dumps(message).encode() + b"\n", socket.MSG_NOSIGNAL)
 
     def beat(self) -> None:
         """Show that the reply is on its way, if the other side has waited for a while."""

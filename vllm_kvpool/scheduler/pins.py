@@ -18,13 +18,18 @@ class BlockPins:
         self._job_ids = itertools.count()
         self._jobs: dict[int, list[int]] = {}
         self._pins: Counter[int] = Counter()
+        self.pool_keeps_up = False
 
     def __bool__(self) -> bool:
         return bool(self._jobs)
 
     def has_room(self, is_urgent: bool) -> bool:
-        """A slow pool may hold back only about this much of the cache."""
-        return len(self._pins) < (0.75 if is_urgent else 0.5) * self._pool.num_gpu_blocks
+        """A slow pool may hold back only about half of the cache.
+
+        A quick one may need more: a release is heard of some five steps after its pin.
+        """
+        share = 0.9 if self.pool_keeps_up else 0.75 if is_urgent else 0.5
+        return bool(len(self._pins) < share * self._pool.num_gpu_blocks)
 
     def pin(self, block_ids: list[int]) -> int:
         job_id = next(self._job_ids)

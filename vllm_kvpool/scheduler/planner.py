@@ -242,6 +242,7 @@ class Planner:
             facts, prefix = self._workers.facts, self._settings.cache_prefix
             self._hits.lookups.introduce(describe_engine(self._config, new, prefix, facts))
         self._hits.policy.take_rates(self._workers.slow_rates)
+        self._pins.pool_keeps_up = self._workers.saves_keep_up
         for job_id in report.released_saves:
             self._pins.take_report(job_id)
         self._open_saves.settle(report.ended_saves)

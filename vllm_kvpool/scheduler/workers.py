@@ -21,6 +21,7 @@ class Workers:
         self.has_neighbours = False
         self.slow_rates = SlowRates()
         self.paused: frozenset[str] = frozenset()
+        self.saves_keep_up = False
         self.stale_adapters: frozenset[Adapter] = frozenset()
 
     @property
@@ -49,6 +50,7 @@ class Workers:
         by_kind = zip(*(state.slow_rates for state in states), strict=True)
         self.slow_rates = SlowRates(*(min(filter(None, each), default=None) for each in by_kind))
         self.paused = frozenset().union(*(state.paused for state in states))
+        self.saves_keep_up = all(state.saves_keep_up for state in states)
         self.stale_adapters = frozenset().union(*(state.stale_adapters for state in states))
         before = self.premises
         self.premises = {place: (s.identity, s.bad_steps) for place, s in self._states.items()}

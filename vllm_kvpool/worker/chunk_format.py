@@ -14,6 +14,7 @@ from vllm_kvpool.device import Copy, Words
 from vllm_kvpool.errors import SetupError
 from vllm_kvpool.jobs import Span
 from vllm_kvpool.pool.memory import slots_under
+from vllm_kvpool.pool.wire import MAX_TRANSFERS
 from vllm_kvpool.worker.layout import PageLayout, prepare_value
 from vllm_kvpool.worker.token_slots import Slots
 
@@ -61,6 +62,8 @@ class ChunkFormat:
                 f"chunks of {chunk_size} tokens take {self.object_bytes >> 20} MiB, and must be "
                 f"smaller than {STAGING_BYTES >> 20} MiB; lower chunk_size or the block size"
             )
+        # So many are got or put at a time. One such part of staging is left for the copy.
+        self.transfer_chunks = -(-self.batch_chunks // (MAX_TRANSFERS + 1))
 
         pages_per_layer = np.array(layout.pages_per_layer)
         first_pages = pages_per_layer.cumsum() - pages_per_layer

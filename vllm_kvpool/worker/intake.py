@@ -1,6 +1,7 @@
 """Bringing objects into KV pages, a batch at a time. Each is readied while the last is copied."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -50,6 +51,12 @@ class _Batch(NamedTuple):
         self.wanted.fates[self.chunks] = np.where(is_good, GOOD, CORRUPT)
 
 
+class _Get(NamedTuple):
+    wanted: Wanted
+    chunks: list[int]
+    slots: dict[str, int]
+
+
 class Intake:
     def __init__(
         self,
@@ -63,6 +70,7 @@ class Intake:
         self._start_copy = start_copy
         self._counters = counters
         self._copying: tuple[_Batch, Trailers, Callable[[], Words]] | None = None
+        self._gets: deque[_Get] = deque()
 
     def run(self, shards: list[Wanted], before_batch: Callable[[], object]) -> None:
         """`before_batch` may `settle`, and then use the stream and staging."""
@@ -83,7 +91,7 @@ class Intake:
             if batches:
                 self._copy_in_turn(batches, gates)
         finally:
-            self.settle()
+            self._check_copy()
 
     def _all_but_head(self, wanted: Wanted) -> Iterator[_Batch]:
         """The head of a long load is copied at once, to fill the link while the rest is planned."""
@@ -112,16 +120,23 @@ class Intake:
                 self._copy(batch)
                 before_batch()
         finally:
-            self.settle()
+            self._check_copy()
 
     def _copy(self, batch: _Batch) -> None:
         copy, trailers = batch.plan()
         sums = self._start_copy(copy, ())
-        self.settle()
+        self._check_copy()
         self._copying = batch, trailers, sums
 
     def settle(self) -> None:
-        """Wait for the batch that is being copied, and check it."""
+        """Bring all batches that have begun to their end."""
+        while self._gets:
+            for batch in self._finish_get():
+                self._copy(batch)
+        self._check_copy()
+
+    def _check_copy(self) -> None:
+        """Wait for the batch that is being copied."""
         if self._copying is not None:
             (batch, trailers, sums), self._copying = self._copying, None
             batch.check(trailers, sums())
@@ -146,33 +161,39 @@ class Intake:
             first += len(keys)
 
     def _fetched(self, wanted: Wanted) -> Iterator[_Batch]:
-        keys, size, waiting = wanted.keys, wanted.format.object_bytes, wanted.to_fetch
+        keys, waiting = wanted.keys, wanted.to_fetch
+        while waiting or self._gets:
+            if waiting and self._session.may_start and (free := self._free_slots(wanted)):
+                chunks, waiting = waiting[: len(free)], waiting[len(free) :]
+                # Asked for a key twice, Mooncake 0.3.13 fills one buffer and reports both.
+                slots = dict(zip(dict.fromkeys(keys[c] for c in chunks), free, strict=False))
+                self._session.start("get", [*slots], wanted.format.object_bytes, [*slots.values()])
+                self._gets.append(_Get(wanted, chunks, slots))
+            elif self._gets:
+                yield from self._finish_get()
+            else:
+                self._check_copy()
+
+    def _finish_get(self) -> list[_Batch]:
+        (wanted, chunks, slots), arrived = self._gets.popleft(), self._session.finish()
+        self._counters.add(batch_gets=1, chunks_fetched=sum(arrived))
+        slots = dict(itertools.compress(slots.items(), arrived))
+        in_slots = np.array([slots.get(wanted.keys[chunk], -1) for chunk in chunks])
         addresses = wanted.format.slots(self._session.staging_address, wanted.format.batch_chunks)
-        while waiting:
-            slots = self._free_slots(wanted)
-            chunks, waiting = waiting[: len(slots)], waiting[len(slots) :]
-            # Asked for a key twice, Mooncake 0.3.13 fills one buffer and reports both.
-            distinct = dict(zip(dict.fromkeys(keys[c] for c in chunks), slots, strict=False))
-            arrived = self._session.get(list(distinct), size, list(distinct.values()))
-            self._counters.add(batch_gets=1, chunks_fetched=sum(arrived))
-            slot_of = dict(itertools.compress(distinct.items(), arrived))
-            wanted.fates[[chunk for chunk in chunks if keys[chunk] not in slot_of]] = MISSING
-            if present := [chunk for chunk in chunks if keys[chunk] in slot_of]:
-                objects = addresses[[slot_of[keys[chunk]] for chunk in present]]
-                yield _Batch(wanted, np.array(present), objects)
+        batch = _Batch(wanted, np.array(chunks), addresses[in_slots])
+        wanted.fates[batch.chunks[in_slots < 0]] = MISSING
+        return batch.only(in_slots >= 0)
 
     def _free_slots(self, wanted: Wanted) -> list[int]:
-        """Up to half of staging, beside the batch that is being copied."""
-        busy = []
+        """For one get, beside the others and the batch that is being copied."""
+        size = wanted.format.object_bytes
+        busy = [(slot * size, size) for get in self._gets for slot in get.slots.values()]
         if self._copying is not None:
             batch = self._copying[0]
             offsets = (at - self._session.staging_address for at in batch.objects.tolist())
             size = batch.wanted.format.object_bytes
-            busy = [(at, size) for at in offsets if 0 <= at < chunk_format.STAGING_BYTES]
-        if not (free := wanted.format.free_slots(busy)):
-            self.settle()
-            free = wanted.format.free_slots(())
-        return free[: max(1, wanted.format.batch_chunks // 2)]
+            busy += [(at, size) for at in offsets if 0 <= at < chunk_format.STAGING_BYTES]
+        return wanted.format.free_slots(busy)[: wanted.format.transfer_chunks]
 
 
 def _growing(wanted: Wanted) -> Iterator[int]:

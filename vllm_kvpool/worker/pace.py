@@ -1,4 +1,4 @@
-"""Whether loading is in fact quicker than computing, from the times of both."""
+"""Whether loading and saving are in fact quicker than computing, from the times of each."""
 
 import math
 from collections import Counter, deque
@@ -42,6 +42,9 @@ class Pace:
         if not self._prefill_tokens:
             return math.inf
         return tokens * self._prefill_seconds / self._prefill_tokens
+
+    def outruns_prefill(self, tokens_per_second: float) -> bool:
+        return 1 < self.compute_seconds(1) * tokens_per_second < math.inf
 
     def add_load(self, tokens: int, seconds: float, is_far: bool) -> None:
         is_far &= self._tells_far_from_near

@@ -55,6 +55,7 @@ class Runner:
         self._shared_as: str | None = None
         self._facts: dict[str, str] = {}
         self._movers: list[Mover] = []
+        self._saver: Saver | None = None
         self._plan = StepPlan()
         self._keys_are_current = False
         self._before_forward: object = None
@@ -192,7 +193,7 @@ class Runner:
         for job in plan.saves:
             spans = [s for s in job.spans if is_sound and self._adapters.may_save(s.adapter)]
             saving = Saving(skipped(), skipped())
-            if spans:
+            if spans and self._saver:
                 saving = self._saver.submit(spans, after_forward, job.is_urgent)
             self._saves.add(job.id, saving, len(spans) == len(job.spans))
         if plan.used_prefixes and is_sound and self._movers and not any(self._place):
@@ -219,6 +220,7 @@ class Runner:
             self._pace.slow_rates,
             self._adapters.stale,
             frozenset(mover.purpose for mover in self._movers if not mover.is_up),
+            self._saver is not None and self._pace.outruns_prefill(self._saver.tokens_per_second),
         )
         news = {self._place: state} if state != self._reported else {}
         self._reported = state

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -43,6 +44,8 @@ class Saving(NamedTuple):
 
 class Saver(Mover):
     purpose = "saves"
+    tokens_per_second = 0.0
+    """Of the last save that had anything to put; 0 if that fell short."""
 
     def __init__(self, *arguments: Any) -> None:
         # Sealed objects that wait in staging for room in the pool. They hold no KV blocks.
@@ -85,14 +88,18 @@ class Saver(Mover):
                         release()
 
                 if any(by_shard) and self._await_model(after):
-                    began, size = time.perf_counter(), 0
+                    began, size, tokens = time.perf_counter(), 0, 0
                     for shard, unsaved in zip(self._shards, by_shard, strict=True):
                         blocks = shard.format.blocks(shard.own(spans))
                         size += len(unsaved) * shard.format.object_bytes
+                        tokens = max(tokens, len(unsaved) * shard.format.chunk_size * shard.copies)
                         self._copy_out(session, shard.format, blocks, unsaved, after_staging)
                     cause, seconds = metrics.FULL, time.perf_counter() - began
                     self._counters.sample(save_seconds=seconds, save_size_bytes=size)
+                    self.tokens_per_second = tokens / seconds
         finally:
+            if any(by_shard):
+                self.tokens_per_second = 0
             self._count_dropped(cause, by_shard)
         return not any(by_shard) and self._refused.keys().isdisjoint(keys)
 
@@ -109,28 +116,48 @@ class Saver(Mover):
         after_staging: Callable[[int], None],
     ) -> None:
         """Put the chunks, removing each from `unsaved` as it lands or is left to wait."""
-        objects = shape.slots(session.staging_address, shape.batch_chunks)
-        size = shape.object_bytes
-        while free := self._free_slots(shape)[: len(unsaved)]:
-            batch = dict(itertools.islice(unsaved.items(), len(free)))
-            self._stage(shape, batch, objects[free], blocks)
-            after_staging(len(batch))
-            give_up_at = time.monotonic() + _RETRY_SECONDS
-            staged = {
-                key: _Staged(slot, size, chunk.counted_tokens, give_up_at)
-                for (key, chunk), slot in zip(batch.items(), free, strict=True)
-            }
-            refused = self._put(session, staged)
-            waiting_bytes = sum(each.size for each in self._refused.values())
-            room = (chunk_format.STAGING_BYTES // 2 - waiting_bytes) // size
-            self._refused.update(itertools.islice(refused.items(), room))
-            for key in batch.keys() - list(refused)[room:]:
-                del unsaved[key]
-            if len(refused) > room:
-                return  # Chunks behind a hole are of no use.
+        addresses = shape.slots(session.staging_address, shape.batch_chunks)
+        size, waiting = shape.object_bytes, list(unsaved)
+        staged, putting = deque[dict[str, _Staged]](), deque[dict[str, _Staged]]()
+        while True:
+            if staged and session.may_start:
+                putting.append(batch := staged.popleft())
+                session.start("put", list(batch), size, [each.slot for each in batch.values()])
+            elif waiting and (free := self._free_slots(shape, *staged, *putting)[: len(waiting)]):
+                chunks, waiting = (
+                    {k: unsaved[k] for k in waiting[: len(free)]},
+                    waiting[len(free) :],
+                )
+                self._stage(shape, chunks, addresses[free], blocks)
+                give_up_at = time.monotonic() + _RETRY_SECONDS
+                staged.append(
+                    {
+                        key: _Staged(slot, size, chunk.counted_tokens, give_up_at)
+                        for (key, chunk), slot in zip(chunks.items(), free, strict=True)
+                    }
+                )
+                after_staging(sum(map(len, staged + putting)))
+            elif putting:
+                batch = putting.popleft()
+                lost = self._keep(self._count_landed(batch, session.finish()), size)
+                for key in batch.keys() - lost:
+                    del unsaved[key]
+                if lost:  # Chunks behind a hole are of no use.
+                    waiting, staged = [], deque()
+            else:
+                return
 
-    def _free_slots(self, shape: ChunkFormat) -> list[int]:
-        return shape.free_slots((x.slot * x.size, x.size) for x in self._refused.values())
+    def _free_slots(self, shape: ChunkFormat, *batches: dict[str, _Staged]) -> list[int]:
+        """For one put."""
+        busy = (each for batch in (self._refused, *batches) for each in batch.values())
+        return shape.free_slots((x.slot * x.size, x.size) for x in busy)[: shape.transfer_chunks]
+
+    def _keep(self, refused: dict[str, _Staged], size: int) -> list[str]:
+        """For another try, in up to half of staging. Returns those that do not fit."""
+        waiting_bytes = sum(each.size for each in self._refused.values())
+        room = (chunk_format.STAGING_BYTES // 2 - waiting_bytes) // size
+        self._refused.update(itertools.islice(refused.items(), room))
+        return list(refused)[room:]
 
     def _stage(
         self, shape: ChunkFormat, batch: dict[str, _Unsaved], objects: Words, blocks: Blocks
@@ -145,16 +172,22 @@ class Saver(Mover):
                 shape.seal(blanked, self._stream.start(shape.plan_sum([key], blanked))())
         self.lane.check_open()  # Had the cache been freed meanwhile, that sealed garbage.
 
-    def _put(self, session: PinnedSession, staged: dict[str, _Staged]) -> dict[str, _Staged]:
+    def _count_landed(
+        self, batch: dict[str, _Staged], has_landed: list[bool]
+    ) -> dict[str, _Staged]:
         """Returns those that the pool refused."""
-        refused = dict(staged)
-        for size in dict.fromkeys(each.size for each in staged.values()):
-            keys = [key for key, each in staged.items() if each.size == size]
-            has_landed = session.put(keys, size, [staged[key].slot for key in keys])
-            landed = [refused.pop(key) for key in itertools.compress(keys, has_landed)]
-            tokens = sum(each.counted_tokens for each in landed)
-            self._counters.add(saved_tokens=tokens, saved_bytes=size * len(landed))
+        refused = dict(batch)
+        landed = [refused.pop(key) for key in itertools.compress(batch, has_landed)]
+        tokens, size = sum(x.counted_tokens for x in landed), sum(x.size for x in landed)
+        self._counters.add(saved_tokens=tokens, saved_bytes=size)
         return refused
+
+    def _put_again(self, session: PinnedSession) -> None:
+        for size in dict.fromkeys(each.size for each in self._refused.values()):
+            batch = {key: each for key, each in self._refused.items() if each.size == size}
+            has_landed = session.put(list(batch), size, [each.slot for each in batch.values()])
+            for key in batch.keys() - self._count_landed(batch, has_landed):
+                del self._refused[key]
 
     def _refresh(self, prefixes: list[list[str]]) -> None:
         super()._refresh(prefixes)
@@ -167,7 +200,7 @@ class Saver(Mover):
         super()._upkeep()
         if waiting := len(self._refused):
             with suppress(PoolError), self._link.session() as session:
-                self._refused = self._put(session, self._refused)
+                self._put_again(session)
                 if len(self._refused) < waiting:
                     prefixes, self._incomplete_prefixes = self._incomplete_prefixes, []
                     self._refresh(prefixes)

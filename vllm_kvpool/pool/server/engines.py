@@ -7,8 +7,9 @@ import os
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 
 from vllm_kvpool.errors import PoolError
@@ -20,7 +21,7 @@ from vllm_kvpool.pool.server.peers import Peers
 from vllm_kvpool.pool.server.prefetch import Prefetcher
 from vllm_kvpool.pool.server.report import Engine
 from vllm_kvpool.pool.server.roster import Roster
-from vllm_kvpool.pool.server.store import Store
+from vllm_kvpool.pool.server.store import Beat, Store
 
 _CLOSE_SECONDS = 1.5
 
@@ -49,6 +50,33 @@ class _Caller:
         engine, self._engine = self._engine, None
         if engine is not None:
             self._roster.leave(engine)
+
+
+class _Transfers:
+    """A connection's gets and puts, and the staging that they use."""
+
+    def __init__(self, store: Store, file: int, beat: Beat) -> None:
+        self._store = store
+        self._beat = beat
+        self._staging = Mapping.adopt(file)
+        self._threads = ThreadPoolExecutor(wire.MAX_TRANSFERS)
+        self._unfinished: deque[Future[list[bool]]] = deque()
+        store.attach(self._staging)
+
+    def start(self, move: Callable[..., list[bool]], *arguments: object) -> None:
+        self._unfinished.append(self._threads.submit(move, self._staging, self._beat, *arguments))
+
+    def finish(self) -> list[bool]:
+        has_moved = self._unfinished[0].result()
+        self._unfinished.popleft()
+        return has_moved
+
+    def close(self) -> None:
+        self._threads.shutdown()  # With the connection closed, each ends at its next beat.
+        self._store.detach(self._staging)
+        # After a failed transfer Mooncake may still write, at any later time.
+        has_failed = any(each.exception() for each in self._unfinished)
+        self._staging.set_aside() if has_failed else self._staging.close()
 
 
 def _patiently(conversation: wire.Wire, work: Callable[..., object], *arguments: object) -> object:
@@ -83,8 +111,7 @@ class Engines:
 
     def _attend(self, connection: socket.socket) -> None:
         conversation = wire.Wire(connection)
-        staging = None
-        settled = True
+        transfers = None
         caller = _Caller(self._store, self._roster)
         operation = None
         try:
@@ -100,20 +127,17 @@ class Engines:
                 "refresh": self._store.recency.refresh,
             }
             if (file := conversation.receive_file()) is not None:
-                staging = Mapping.adopt(file)
-                self._store.attach(staging)
-                operations["get"] = functools.partial(
-                    self._prefetcher.get, staging, conversation.beat
-                )
-                operations["put"] = functools.partial(self._store.put, staging, conversation.beat)
+                transfers = _Transfers(self._store, file, conversation.beat)
+                operations["get"] = functools.partial(transfers.start, self._prefetcher.get)
+                operations["put"] = functools.partial(transfers.start, self._store.put)
+                operations["finish"] = transfers.finish
             conversation.send_file(self._store.segment.file if self._store.segment else None)
             conversation.send(dataclasses.asdict(self._greeting))
             while True:
                 operation, *arguments = conversation.receive()
-                settled = operation not in ("get", "put")
                 result = operations[operation](*arguments)
-                settled = True
-                conversation.send({"result": result})
+                if operation not in ("get", "put"):
+                    conversation.send({"result": result})
         except PoolError as error:
             logger.warning("%s", error)
             with suppress(OSError):
@@ -123,10 +147,8 @@ class Engines:
         finally:
             conversation.close()
             caller.leave()
-            if staging is not None:
-                self._store.detach(staging)
-                # After a failed transfer Mooncake may still write, at any later time.
-                staging.close() if settled else staging.set_aside()
+            if transfers is not None:
+                transfers.close()
             if operation != "status":  # Watching a pool is no reason to keep it.
                 self._last_seen = time.monotonic()
             del self._threads[connection]
