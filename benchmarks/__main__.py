@@ -35,7 +35,7 @@ def _parse(has_gpu: bool) -> argparse.Namespace:
     lengths = [1024, 8192, 32768] if has_gpu else [1024, 4096]
     parts = ["rates"] * has_gpu + list(_PARTS)
     parser.add_argument("--lengths", type=int, nargs="+", default=lengths)
-    parser.add_argument("--new-tokens", type=int, nargs="*", default=[1024] if has_gpu else [])
+    parser.add_argument("--new-tokens", type=int, nargs="*", default=[16, 1024] * has_gpu)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--model", choices=_MODELS, default="8b" if has_gpu else "wide")
     parser.add_argument("--block-size", type=int, default=geometry.BLOCK_SIZE if has_gpu else 32)

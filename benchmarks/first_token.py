@@ -17,6 +17,8 @@ Contender = tuple[dict[str, Any] | None, dict[str, str]]
 
 LOCAL_HIT = "In the engine's own cache"
 _WARM_UPS = 2
+# A shorter prompt is timed more often, since the host's noise is much of its time.
+_STEADY_TOKENS = 4096
 # A step with no graph is bound by the CPU, and varies by as much as a load takes.
 _GRAPH_SIZES = [1 << power for power in range(11)]
 _OURS = "KVPoolConnector"
@@ -33,6 +35,9 @@ class Trial(NamedTuple):
     repeats: int
     recomputes: bool
 
+    def runs(self, length: int) -> range:
+        return range(_WARM_UPS + self.repeats * max(1, _STEADY_TOKENS // length))
+
 
 class FirstToken:
     """Runs up to three engines at a time, which fit in 80 GB, and times one request at a time."""
@@ -42,7 +47,7 @@ class FirstToken:
         self._model = geometry.save_model(folder / "model", trial.model)
         self._token_bytes = geometry.token_bytes(trial.model)
         # For one contender. The new tokens are saved too, and must not evict the prefixes.
-        runs = len(trial.lengths) * (_WARM_UPS + trial.repeats)
+        runs = sum(len(trial.runs(length)) for length in trial.lengths)
         tokens = sum(trial.lengths) + runs * sum(trial.new_tokens)
         self._host_bytes = int(tokens * self._token_bytes * 1.5)
         self.milliseconds: dict[int, dict[str, Row]] = {count: {} for count in trial.new_tokens}
@@ -72,8 +77,8 @@ class FirstToken:
         return side_by_side(self._folder, setups)
 
     def _measure(self, name: str, sample: Callable[[int, int], float], new_tokens: int = 0) -> None:
-        runs = range(_WARM_UPS + self._trial.repeats)
-        samples = {n: [sample(n, run) for run in runs][_WARM_UPS:] for n in self._trial.lengths}
+        runs, lengths = self._trial.runs, self._trial.lengths
+        samples = {n: [sample(n, run) for run in runs(n)][_WARM_UPS:] for n in lengths}
         medians = {n: statistics.median(each) for n, each in samples.items()}
         self.milliseconds[new_tokens][name] = medians
         rounded = {n: [round(ms, 1) for ms in each] for n, each in samples.items()}

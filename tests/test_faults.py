@@ -271,8 +271,8 @@ def test_a_pool_slower_than_prefill_is_declined_until_it_is_quick(
 def test_a_slow_transfer_that_makes_progress_is_not_cut_off(pool_dir):
     patch = """
         import time
-        from vllm_kvpool.pool.server import mooncake_client as m, store, transfer
-        store._MAX_CLIENTS, transfer._PIECE_BYTES, get = 1, 4096, m.MooncakeClient.get
+        from vllm_kvpool.pool.server import mooncake_client as m, store
+        store._MAX_CLIENTS, store.PIECE_BYTES, get = 1, 4096, m.MooncakeClient.get
         m.MooncakeClient.get = lambda *arguments: (time.sleep(0.3), get(*arguments))[1]
     """
     pools.serve(patch=patch)

@@ -70,7 +70,7 @@ def test_both_modes_write_the_same_bytes(make_rig, read_in_place):
     assert caches[0].any() and torch.equal(*caches)
 
 
-@pytest.mark.parametrize(("staged_chunks", "gets"), [(None, 1), (32, 3)])
+@pytest.mark.parametrize(("staged_chunks", "gets"), [(None, 1), (40, 3)])
 def test_a_sync_step_gets_all_its_hits_in_full_batches(make_rig, monkeypatch, staged_chunks, gets):
     producer = make_rig()
     prompts = [prompt(5 * CHUNK + 1, seed) for seed in range(4)]
@@ -109,7 +109,7 @@ def test_a_short_load_goes_ahead_of_a_long_one_that_has_begun(
     make_rig, monkeypatch, read_in_place, short_one_fails
 ):
     producer = make_rig()
-    monkeypatch.setattr(chunk_format, "STAGING_BYTES", 8 * producer.object_bytes)
+    monkeypatch.setattr(chunk_format, "STAGING_BYTES", 10 * producer.object_bytes)
     monkeypatch.setattr("vllm_kvpool.worker.loader._SHORT_BYTES", 2 * producer.object_bytes)
     producer.run(prompt(1000))
     producer.run(prompt(100, seed=1))
@@ -140,13 +140,13 @@ def test_a_short_load_goes_ahead_of_a_long_one_that_has_begun(
         assert (short.computed, long.computed) == (36, 40)
 
 
-@pytest.mark.parametrize(("quick_rate", "most_gets"), [(0, 3), (1e99, 1)], ids=["quick", "slow"])
+@pytest.mark.parametrize(("quick_rate", "most_gets"), [(0, 4), (1e99, 1)], ids=["quick", "slow"])
 def test_batches_are_fetched_while_the_last_is_still_being_copied(
     make_rig, monkeypatch, quick_rate, most_gets
 ):
     """This stream copies as late as a device may."""
     producer = make_rig()
-    monkeypatch.setattr(chunk_format, "STAGING_BYTES", 7 * producer.object_bytes)
+    monkeypatch.setattr(chunk_format, "STAGING_BYTES", 10 * producer.object_bytes)
     monkeypatch.setattr("vllm_kvpool.pool.client._QUICK_BYTES_PER_SECOND", quick_rate)
     producer.run(prompt(1000))
     rig, gets_meanwhile, under_way = make_rig(read_in_place=False), [], []

@@ -296,3 +296,27 @@ def test_an_engine_says_which_of_its_settings_a_running_server_lacks(tmp_path, l
     assert "not used" not in log.text
     launch.meet_pool(PoolSettings(pool_size="1GiB", ssd=tmp_path))
     assert "pool size is not used" in log.text and "ssd is not used" in log.text
+
+
+def test_transfers_overlap_and_are_answered_in_order(pool_dir):
+    """The first get goes on only once the second has ended."""
+    patch = """
+        import os, threading
+        from vllm_kvpool.pool.server import mooncake_client as m
+        os.sched_getaffinity = lambda _: range(8)
+        get, overtaken = m.MooncakeClient.get, threading.Event()
+        def get_in_reverse(client, keys, *arguments):
+            if keys == ["a"]:
+                overtaken.wait()
+            results = get(client, keys, *arguments)
+            overtaken.set()
+            return results
+        m.MooncakeClient.get = get_in_reverse
+    """
+    pools.serve(patch=patch)
+    with pools.connect(staging_bytes=1 << 20) as session:
+        assert session.put(["a"], 4096) == [True]
+        session.start("get", ["a"], 4096, [0])
+        session.start("get", ["missing"], 4096, [1])
+        assert session.exists(["a", "b"]) == [True, False]
+        assert (session.finish(), session.finish()) == ([True], [False])

@@ -18,7 +18,7 @@ from typing import Any
 VERSION = 4
 
 BEAT_SECONDS = 0.1
-MAX_TRANSFERS = 3
+MAX_TRANSFERS = 4
 """Under way on one connection. With one, the link would rest between batches."""
 
 # Answers of `locate` that are not offsets into the segment.

@@ -63,7 +63,7 @@ class ChunkFormat:
                 f"smaller than {STAGING_BYTES >> 20} MiB; lower chunk_size or the block size"
             )
         # So many are got or put at a time. One such part of staging is left for the copy.
-        self.transfer_chunks = -(-self.batch_chunks // (MAX_TRANSFERS + 1))
+        self.transfer_chunks = max(1, self.batch_chunks // (MAX_TRANSFERS + 1))
 
         pages_per_layer = np.array(layout.pages_per_layer)
         first_pages = pages_per_layer.cumsum() - pages_per_layer

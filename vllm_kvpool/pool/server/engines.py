@@ -59,7 +59,7 @@ class _Transfers:
         self._store = store
         self._beat = beat
         self._staging = Mapping.adopt(file)
-        self._threads = ThreadPoolExecutor(wire.MAX_TRANSFERS)
+        self._threads = ThreadPoolExecutor(store.width)
         self._unfinished: deque[Future[list[bool]]] = deque()
         store.attach(self._staging)
 

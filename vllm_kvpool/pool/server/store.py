@@ -13,6 +13,7 @@ from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool import wire
 from vllm_kvpool.pool.memory import Mapping
 from vllm_kvpool.pool.server.buckets import buckets_in
+from vllm_kvpool.pool.server.crew import Crew
 from vllm_kvpool.pool.server.mooncake_client import (
     OK,
     POOL_FULL,
@@ -24,7 +25,7 @@ from vllm_kvpool.pool.server.places import Places
 from vllm_kvpool.pool.server.recency import Recency
 from vllm_kvpool.pool.server.segment import Segment
 from vllm_kvpool.pool.server.ssd import Ssd
-from vllm_kvpool.pool.server.transfer import Transfer
+from vllm_kvpool.pool.server.transfer import PIECE_BYTES, Transfer
 
 _MAX_CLIENTS = 4
 _MAX_DISK_READERS = 3
@@ -62,14 +63,16 @@ class Store:
         count = min(_MAX_CLIENTS, max(1, len(os.sched_getaffinity(0)) // 4))
         parts = min(count, max(1, size // _MIN_PART_BYTES)) if size else count
         self.address = host
+        self.width = count
+        """How many transfers of one connection the host's cores can move side by side."""
         join = functools.partial(MooncakeClient, settings, host, master)
-        self._readers = [join() for _ in range(count)]
-        self._writers = self._join_with_disk(join, ssd, parts) if ssd else []
-        self._writers += [join() for _ in range(parts - len(self._writers))]
-        self._clients = self._readers + self._writers
-        self.segment = Segment(size, ring_size, self._writers) if size else None
-        self.places = Places(self._readers[0], self.segment)
-        self._turns = itertools.count()
+        self._readers = Crew([join() for _ in range(count)])
+        self._index = self._readers.clients[0]
+        writers = self._join_with_disk(join, ssd, parts) if ssd else []
+        self._writers = Crew(writers + [join() for _ in range(parts - len(writers))])
+        self._clients = self._readers.clients + self._writers.clients
+        self.segment = Segment(size, ring_size, self._writers.clients) if size else None
+        self.places = Places(self._index, self.segment)
         self._disk_turn = threading.Lock()
         self.recency = Recency(self.exists)
         self.on_removal: Callable[[Removal], object] = lambda _: None
@@ -81,9 +84,9 @@ class Store:
         # A master that outlived our last run would keep these keys for that run, then drop them.
         keys = (bucket.key for bucket in buckets_in(ssd.folders))
         while batch := list(itertools.islice(keys, _KEYS_PER_CALL)):
-            replicas = self._readers[0].replicas(batch)
+            replicas = self._index.replicas(batch)
             ours = [key for key in replicas if all(map(self._is_here, replicas[key]))]
-            self._readers[0].remove(ours)
+            self._index.remove(ours)
         try:
             return [join(offload) for offload in offloads]
         except PoolError:
@@ -102,17 +105,17 @@ class Store:
             client.unregister(staging.address)
 
     def exists(self, keys: list[str]) -> list[bool]:
-        return self._readers[0].exists(keys)
+        return self._index.exists(keys)
 
     def size_of(self, key: str) -> int:
-        return self._readers[0].size_of(key)
+        return self._index.size_of(key)
 
     def is_on_disk(self, key: str) -> bool:
-        return self._readers[0].is_on_disk(key)
+        return self._index.is_on_disk(key)
 
     def forget(self, keys: list[str]) -> None:
         """Only from the master's index."""
-        self._readers[0].remove(keys)
+        self._index.remove(keys)
         self.places.outdate()
 
     def remove(self, keys: list[str]) -> None:
@@ -122,7 +125,7 @@ class Store:
 
     def clear(self, prefixes: list[str] | None) -> int:
         """Remove the keys with these prefixes, or all keys, and count them."""
-        client = self._readers[0]
+        client = self._index
         try:
             if prefixes is None:
                 return client.remove_all()
@@ -157,7 +160,8 @@ class Store:
         if any(place.offset == wire.ON_DISK for place in places):
             results = self._read_from_disk(transfer, beat)
         else:
-            results = transfer.run(self._in_turn(self._readers), beat)
+            with self._readers.idle() as readers:
+                results = transfer.run(readers, beat, _MAX_CLIENTS * PIECE_BYTES // len(readers))
         if unreadable := [key for key in rest if results[key] in UNREADABLE]:
             self.remove(unreadable)
         return [key in offsets or results[key] == size for key in keys]
@@ -170,7 +174,7 @@ class Store:
         while not self._disk_turn.acquire(timeout=wire.BEAT_SECONDS):
             beat()
         try:
-            return transfer.run(self._in_turn(self._readers)[:_MAX_DISK_READERS], beat)
+            return transfer.run(self._readers.in_turn()[:_MAX_DISK_READERS], beat, PIECE_BYTES)
         finally:
             self._disk_turn.release()
 
@@ -182,7 +186,8 @@ class Store:
         results: dict[str, int] = {}
         fruitless = 0
         while True:
-            results |= Transfer(waiting, size, is_put=True).run(self._in_turn(self._writers), beat)
+            transfer = Transfer(waiting, size, is_put=True)
+            results |= transfer.run(self._writers.in_turn(), beat, PIECE_BYTES)
             refused = {key: at for key, at in waiting.items() if results[key] == POOL_FULL}
             fruitless = fruitless + 1 if len(refused) == len(waiting) else 0
             if not refused or fruitless > _MAX_FRUITLESS_PUTS:
@@ -190,17 +195,13 @@ class Store:
             waiting = refused
             time.sleep(_EVICTION_SECONDS)
 
-    def _in_turn(self, clients: list[MooncakeClient]) -> list[MooncakeClient]:
-        first = next(self._turns) % len(clients)
-        return clients[first:] + clients[:first]
-
     def close(self) -> None:
         """Leave the cluster, so that this host's chunks stop looking present at once."""
         self.recency.close()
         self.places.close()
         if self.segment is not None:
             self.segment.close()
-        for client in self._writers:
+        for client in self._writers.clients:
             client.close()
 
 

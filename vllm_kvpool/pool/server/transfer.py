@@ -17,7 +17,7 @@ from vllm_kvpool.pool.server.mooncake_client import OK, SETTLED_FAILURES, Moonca
 
 # A batch moves in pieces, so that a slow link can be told from a dead one. A piece's keys move
 # in parallel, and this fits two of the usual 8 MiB with their trailers.
-_PIECE_BYTES = 17 << 20
+PIECE_BYTES = 17 << 20
 _STALL_SECONDS = 0.7
 
 
@@ -30,10 +30,12 @@ class Transfer:
         self._arrivals: queue.SimpleQueue[dict[str, int]] = queue.SimpleQueue()
         self._is_abandoned = False
 
-    def run(self, clients: Sequence[MooncakeClient], beat: Callable[[], object]) -> dict[str, int]:
+    def run(
+        self, clients: Sequence[MooncakeClient], beat: Callable[[], object], piece_bytes: int
+    ) -> dict[str, int]:
         """Mooncake's result for each key. After an error, the slots may be touched at any time."""
         keys = list(self._slots)
-        count = max(1, min(_PIECE_BYTES // self._size, -(-len(keys) // len(clients))))
+        count = max(1, min(piece_bytes // self._size, -(-len(keys) // len(clients))))
         self._pieces.extend(keys[first : first + count] for first in range(0, len(keys), count))
         for client in clients[: len(self._pieces)]:
             threading.Thread(target=self._move_pieces, args=(client,), daemon=True).start()
@@ -46,7 +48,7 @@ class Transfer:
         return results
 
     def _next_arrival(self, beat: Callable[[], object]) -> dict[str, int]:
-        deadline = time.monotonic() + _STALL_SECONDS * max(1, self._size / _PIECE_BYTES)
+        deadline = time.monotonic() + _STALL_SECONDS * max(1, self._size / PIECE_BYTES)
         while (seconds := deadline - time.monotonic()) > 0:
             beat()
             with suppress(queue.Empty):
