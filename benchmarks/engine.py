@@ -44,7 +44,7 @@ class _Commands:
         from vllm import SamplingParams
 
         tokens = random.Random(f"{length}/{seed}").choices(range(100, 1000), k=length)
-        tokens += random.Random(f"new/{run}").choices(range(100, 1000), k=new_tokens)
+        tokens += random.Random(f"new/{new_tokens}/{run}").choices(range(100, 1000), k=new_tokens)
         sampling = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
         began = time.perf_counter()
         (output,) = self._llm.generate({"prompt_token_ids": tokens}, sampling, use_tqdm=False)

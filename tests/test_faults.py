@@ -271,13 +271,78 @@ def test_a_pool_slower_than_prefill_is_declined_until_it_is_quick(
 def test_a_slow_transfer_that_makes_progress_is_not_cut_off(pool_dir):
     patch = """
         import time
-        from vllm_kvpool.pool.server import mooncake_client as m, store
-        store._MAX_CLIENTS, store.PIECE_BYTES, get = 1, 4096, m.MooncakeClient.get
+        from vllm_kvpool.pool.server import mooncake_client as m, crew, store
+        store._MAX_CLIENTS, crew.PIECE_BYTES, get = 1, 4096, m.MooncakeClient.get
         m.MooncakeClient.get = lambda *arguments: (time.sleep(0.3), get(*arguments))[1]
     """
     pools.serve(patch=patch)
     with pools.connect(staging_bytes=1 << 20) as session:
         assert all(session.put(list("abcdef"), 4096)) and all(session.get(list("abcdef"), 4096))
+
+
+def test_a_link_that_turns_slow_stalls_overlapping_gets_only_once(pool_dir):
+    """A key's name says if it is far, and far ones share a link that carries four a second."""
+    patch = """
+        import os, time
+        from vllm_kvpool.pool.server import mooncake_client as m, crew
+        os.sched_getaffinity, get, far = lambda _: range(16), m.MooncakeClient.get, []
+        crew._LEAST_TIMED_BYTES, crew._QUICK_BYTES_PER_SECOND = 1, 1
+        def get_on_a_shared_link(client, keys, *arguments):
+            if keys != ["near"]:
+                far.append(keys)
+                time.sleep(0.1)
+                time.sleep(0.25 * len(far) - 0.1)
+                far.remove(keys)
+            return get(client, keys, *arguments)
+        m.MooncakeClient.get = get_on_a_shared_link
+    """
+    pools.serve(patch=patch)
+
+    def get_near_then_far():
+        with pools.connect(staging_bytes=1 << 20) as session:
+            assert all(session.put(["near", *"abcd"], 4096)) and all(session.get(["near"], 4096))
+            for slot, key in enumerate("abcd"):
+                session.start("get", [key], 4096, [slot])
+            return [session.finish() for _ in "abcd"]
+
+    with pytest.raises(PoolError, match="stalled"):
+        get_near_then_far()
+    time.sleep(0.5)
+    assert get_near_then_far() == [[True]] * 4
+
+
+def test_puts_that_wait_their_turn_end_with_their_engine(pool_dir):
+    patch = """
+        import time
+        from vllm_kvpool.pool.server import mooncake_client as m
+        put = m.MooncakeClient.put
+        m.MooncakeClient.put = lambda *arguments: (time.sleep(0.25), put(*arguments))[1]
+    """
+    pools.serve(patch=patch)
+    with pools.connect(staging_bytes=1 << 20) as staying:
+        assert staying.put(["d"], 4096) == [True]
+        with pools.connect(staging_bytes=1 << 20) as leaving:
+            for slot, key in enumerate("abcd"):
+                leaving.start("put", [key], 4096, [slot])
+        time.sleep(1.5)
+        assert staying.exists(list("bcd")) == [False, False, True]
+
+
+def test_staging_that_mooncake_refuses_is_an_error_and_is_let_go(pool_dir):
+    patch = """
+        from vllm_kvpool.errors import PoolError
+        from vllm_kvpool.pool.server.mooncake_client import MooncakeClient
+        def register(client, address, size):
+            if size == 3 << 20:
+                raise PoolError("not registered")
+        MooncakeClient.register = register
+    """
+    pools.serve(patch=patch)
+    with pytest.raises(PoolError, match="not registered"), pools.connect(staging_bytes=3 << 20):
+        pass
+    with pools.connect() as session:
+        server = psutil.Process(session.greeting.pid)
+    pools.wait_until(lambda: not any("kvpool-staging" in x.path for x in server.memory_maps()))
 
 
 def test_a_put_that_goes_on_after_its_deadline_leaves_no_hit(pool_dir, tmp_path):

@@ -140,14 +140,10 @@ def test_a_short_load_goes_ahead_of_a_long_one_that_has_begun(
         assert (short.computed, long.computed) == (36, 40)
 
 
-@pytest.mark.parametrize(("quick_rate", "most_gets"), [(0, 4), (1e99, 1)], ids=["quick", "slow"])
-def test_batches_are_fetched_while_the_last_is_still_being_copied(
-    make_rig, monkeypatch, quick_rate, most_gets
-):
+def test_batches_are_fetched_while_the_last_is_still_being_copied(make_rig, monkeypatch):
     """This stream copies as late as a device may."""
     producer = make_rig()
     monkeypatch.setattr(chunk_format, "STAGING_BYTES", 10 * producer.object_bytes)
-    monkeypatch.setattr("vllm_kvpool.pool.client._QUICK_BYTES_PER_SECOND", quick_rate)
     producer.run(prompt(1000))
     rig, gets_meanwhile, under_way = make_rig(read_in_place=False), [], []
     start, finish = rig.runner._loader._stream.start, Session.finish
@@ -160,13 +156,13 @@ def test_batches_are_fetched_while_the_last_is_still_being_copied(
         )[1]
 
     def watched_finish(session):
-        under_way.append(len(session._transfers))
+        under_way.append(session.transfers)
         return finish(session)
 
     rig.runner._loader._stream.start = late_start
     monkeypatch.setattr(Session, "finish", watched_finish)
     assert rig.run(prompt(1000)).computed == 40
-    assert set(gets_meanwhile[:-1]) == {1} and max(under_way) == most_gets
+    assert set(gets_meanwhile[:-1]) == {1} and max(under_way) == 4
 
 
 def test_an_idle_engine_waits_for_a_load_and_does_not_spin(make_rig, monkeypatch):

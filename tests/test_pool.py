@@ -304,6 +304,8 @@ def test_transfers_overlap_and_are_answered_in_order(pool_dir):
         import os, threading
         from vllm_kvpool.pool.server import mooncake_client as m
         os.sched_getaffinity = lambda _: range(8)
+        from vllm_kvpool.pool.server.crew import Crew
+        Crew.is_quick = True
         get, overtaken = m.MooncakeClient.get, threading.Event()
         def get_in_reverse(client, keys, *arguments):
             if keys == ["a"]:

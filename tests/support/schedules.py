@@ -147,7 +147,7 @@ class Schedule:
 
         def start(session, operation, keys, size, slots):
             fault = fault_in(operation)
-            self.seen["overlapping transfers"] += session.has_transfers
+            self.seen["overlapping transfers"] += bool(session.transfers)
             transfers.setdefault(session, []).append((fault, len(keys)))
             keys, slots = ([], []) if fault == "full" else (keys, slots)
             real_start(session, operation, keys, size, slots)
@@ -198,7 +198,6 @@ class Schedule:
             "pool.client.SILENCE_SECONDS": 30,
             "pool.client.Session._call": call,
             "pool.client.Session.start": start,
-            "pool.client._QUICK_BYTES_PER_SECOND": self.random.choice([-1, -1, 1e99]),
             "worker.pace.Pace.outruns_prefill": lambda _, rate: keeps_up and rate > 0,
             "worker.chunk_format.STAGING_BYTES": self.random.choice([64 << 10, 256 << 10]),
         }.items():

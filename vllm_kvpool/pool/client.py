@@ -5,10 +5,9 @@ import os
 import select
 import socket
 import time
-from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from vllm_kvpool.errors import PoolError, ServerGoneError, SetupError
 from vllm_kvpool.pool import wire
@@ -16,13 +15,6 @@ from vllm_kvpool.pool.directory import ServerFiles
 from vllm_kvpool.pool.memory import Mapping, create_memory_file
 
 SILENCE_SECONDS = 0.8
-# Transfers that share a slower link could all look stalled, so there they go one at a time.
-_QUICK_BYTES_PER_SECOND = 500e6
-
-
-class _Transfer(NamedTuple):
-    began: float
-    size: int
 
 
 class Session:
@@ -36,8 +28,8 @@ class Session:
         self.staging_address = 0
         self.deadline = math.inf
         """On the monotonic clock. Later than that, even a server that answers has failed."""
-        self._transfers: deque[_Transfer] = deque()
-        self._is_quick = False
+        self.transfers = 0
+        """Gets and puts that are yet to be finished."""
         with ExitStack() as self._resources:
             try:
                 self._open(files, staging_bytes)
@@ -66,6 +58,8 @@ class Session:
         if self.segment_file is not None:
             self._resources.callback(os.close, self.segment_file)
         greeting = self._wire.receive()
+        if "error" in greeting:
+            raise PoolError(greeting["error"])
         if greeting["version"] != wire.VERSION:
             raise SetupError(
                 f"the pool server (pid {greeting['pid']}) is from another release of "
@@ -131,27 +125,17 @@ class Session:
         """Whether each is in this host's memory."""
         return list(self._call("is_near", keys))
 
-    @property
-    def has_transfers(self) -> bool:
-        return bool(self._transfers)
-
-    @property
-    def may_start(self) -> bool:
-        return len(self._transfers) < (wire.MAX_TRANSFERS if self._is_quick else 1)
-
     def start(
         self, operation: Literal["get", "put"], keys: Sequence[str], size: int, slots: Sequence[int]
     ) -> None:
         """The slots are the server's until the transfer is finished."""
-        self._transfers.append(_Transfer(time.monotonic(), size))
+        self.transfers += 1
         self._send(operation, keys, size, list(slots or range(len(keys))))
 
     def finish(self) -> list[bool]:
         """Wait for the oldest transfer. False for a key that is missing, or has no room."""
         has_moved = list(self._call("finish"))
-        began, size = self._transfers.popleft()
-        rate = size * sum(has_moved) / (time.monotonic() - began)
-        self._is_quick = rate > _QUICK_BYTES_PER_SECOND
+        self.transfers -= 1
         return has_moved
 
     def get(self, keys: Sequence[str], size: int, slots: Sequence[int] = ()) -> list[bool]:

@@ -52,7 +52,7 @@ class Link(Generic[SessionT]):
             self._trip(error, self._rest_seconds)
             raise
         finally:
-            if self._session is not None and self._session.has_transfers:
+            if self._session is not None and self._session.transfers:
                 self._trip("a transfer was left unfinished", 0)
 
     def tend(self) -> None:

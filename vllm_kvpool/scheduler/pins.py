@@ -28,8 +28,8 @@ class BlockPins:
 
         A quick one may need more: a release is heard of some five steps after its pin.
         """
-        share = 0.9 if self.pool_keeps_up else 0.75 if is_urgent else 0.5
-        return bool(len(self._pins) < share * self._pool.num_gpu_blocks)
+        usual, urgent = (0.85, 0.95) if self.pool_keeps_up else (0.5, 0.75)
+        return bool(len(self._pins) < (urgent if is_urgent else usual) * self._pool.num_gpu_blocks)
 
     def pin(self, block_ids: list[int]) -> int:
         job_id = next(self._job_ids)

@@ -163,7 +163,8 @@ class Intake:
     def _fetched(self, wanted: Wanted) -> Iterator[_Batch]:
         keys, waiting = wanted.keys, wanted.to_fetch
         while waiting or self._gets:
-            if waiting and self._session.may_start and (free := self._free_slots(wanted)):
+            may_start = waiting and len(self._gets) < wire.MAX_TRANSFERS
+            if may_start and (free := self._free_slots(wanted)):
                 chunks, waiting = waiting[: len(free)], waiting[len(free) :]
                 # Asked for a key twice, Mooncake 0.3.13 fills one buffer and reports both.
                 slots = dict(zip(dict.fromkeys(keys[c] for c in chunks), free, strict=False))

@@ -12,6 +12,7 @@ from vllm_kvpool import metrics
 from vllm_kvpool.device import Words
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.jobs import Span
+from vllm_kvpool.pool.wire import MAX_TRANSFERS
 from vllm_kvpool.worker import chunk_format
 from vllm_kvpool.worker.chunk_format import Blocks, ChunkFormat
 from vllm_kvpool.worker.mover import Mover, skipped
@@ -98,10 +99,10 @@ class Saver(Mover):
                     self._counters.sample(save_seconds=seconds, save_size_bytes=size)
                     self.tokens_per_second = tokens / seconds
         finally:
-            if any(by_shard):
+            if falls_short := any(by_shard) or not self._refused.keys().isdisjoint(keys):
                 self.tokens_per_second = 0
             self._count_dropped(cause, by_shard)
-        return not any(by_shard) and self._refused.keys().isdisjoint(keys)
+        return not falls_short
 
     def _count_dropped(self, cause: str, by_shard: list[dict[str, _Unsaved]]) -> None:
         tokens = sum(each.counted_tokens for unsaved in by_shard for each in unsaved.values())
@@ -118,32 +119,28 @@ class Saver(Mover):
         """Put the chunks, removing each from `unsaved` as it lands or is left to wait."""
         addresses = shape.slots(session.staging_address, shape.batch_chunks)
         size, waiting = shape.object_bytes, list(unsaved)
-        staged, putting = deque[dict[str, _Staged]](), deque[dict[str, _Staged]]()
+        puts: deque[dict[str, _Staged]] = deque()
         while True:
-            if staged and session.may_start:
-                putting.append(batch := staged.popleft())
-                session.start("put", list(batch), size, [each.slot for each in batch.values()])
-            elif waiting and (free := self._free_slots(shape, *staged, *putting)[: len(waiting)]):
-                chunks, waiting = (
-                    {k: unsaved[k] for k in waiting[: len(free)]},
-                    waiting[len(free) :],
-                )
-                self._stage(shape, chunks, addresses[free], blocks)
+            may_start = waiting and len(puts) < MAX_TRANSFERS
+            if may_start and (free := self._free_slots(shape, *puts)[: len(waiting)]):
+                keys, waiting = waiting[: len(free)], waiting[len(free) :]
+                self._stage(shape, {key: unsaved[key] for key in keys}, addresses[free], blocks)
                 give_up_at = time.monotonic() + _RETRY_SECONDS
-                staged.append(
+                puts.append(
                     {
-                        key: _Staged(slot, size, chunk.counted_tokens, give_up_at)
-                        for (key, chunk), slot in zip(chunks.items(), free, strict=True)
+                        key: _Staged(slot, size, unsaved[key].counted_tokens, give_up_at)
+                        for key, slot in zip(keys, free, strict=True)
                     }
                 )
-                after_staging(sum(map(len, staged + putting)))
-            elif putting:
-                batch = putting.popleft()
+                after_staging(sum(map(len, puts)))
+                session.start("put", keys, size, free)
+            elif puts:
+                batch = puts.popleft()
                 lost = self._keep(self._count_landed(batch, session.finish()), size)
                 for key in batch.keys() - lost:
                     del unsaved[key]
-                if lost:  # Chunks behind a hole are of no use.
-                    waiting, staged = [], deque()
+                if lost:
+                    waiting = []  # Chunks behind a hole are of no use.
             else:
                 return
 

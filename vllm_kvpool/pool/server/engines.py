@@ -1,27 +1,26 @@
 """The pool server's side of its conversations with engines."""
 
 import dataclasses
-import functools
 import itertools
 import os
 import socket
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.log import logger
 from vllm_kvpool.pool import wire
-from vllm_kvpool.pool.memory import Mapping
 from vllm_kvpool.pool.server.admin import Admin
 from vllm_kvpool.pool.server.peers import Peers
 from vllm_kvpool.pool.server.prefetch import Prefetcher
 from vllm_kvpool.pool.server.report import Engine
 from vllm_kvpool.pool.server.roster import Roster
-from vllm_kvpool.pool.server.store import Beat, Store
+from vllm_kvpool.pool.server.staging import Staging
+from vllm_kvpool.pool.server.store import Store
 
 _CLOSE_SECONDS = 1.5
 
@@ -50,33 +49,6 @@ class _Caller:
         engine, self._engine = self._engine, None
         if engine is not None:
             self._roster.leave(engine)
-
-
-class _Transfers:
-    """A connection's gets and puts, and the staging that they use."""
-
-    def __init__(self, store: Store, file: int, beat: Beat) -> None:
-        self._store = store
-        self._beat = beat
-        self._staging = Mapping.adopt(file)
-        self._threads = ThreadPoolExecutor(store.width)
-        self._unfinished: deque[Future[list[bool]]] = deque()
-        store.attach(self._staging)
-
-    def start(self, move: Callable[..., list[bool]], *arguments: object) -> None:
-        self._unfinished.append(self._threads.submit(move, self._staging, self._beat, *arguments))
-
-    def finish(self) -> list[bool]:
-        has_moved = self._unfinished[0].result()
-        self._unfinished.popleft()
-        return has_moved
-
-    def close(self) -> None:
-        self._threads.shutdown()  # With the connection closed, each ends at its next beat.
-        self._store.detach(self._staging)
-        # After a failed transfer Mooncake may still write, at any later time.
-        has_failed = any(each.exception() for each in self._unfinished)
-        self._staging.set_aside() if has_failed else self._staging.close()
 
 
 def _patiently(conversation: wire.Wire, work: Callable[..., object], *arguments: object) -> object:
@@ -111,14 +83,14 @@ class Engines:
 
     def _attend(self, connection: socket.socket) -> None:
         conversation = wire.Wire(connection)
-        transfers = None
+        store, staging = self._store, None
         caller = _Caller(self._store, self._roster)
         operation = None
         try:
             operations: dict[str, Callable[..., object]] = {
                 "introduce": caller.introduce,
-                "status": functools.partial(_patiently, conversation, self._admin.status),
-                "clear": functools.partial(_patiently, conversation, self._admin.clear),
+                "status": partial(_patiently, conversation, self._admin.status),
+                "clear": partial(_patiently, conversation, self._admin.clear),
                 "exists": caller.exists,
                 "locate": self._prefetcher.locate,
                 "remove": self._prefetcher.remove,
@@ -127,11 +99,13 @@ class Engines:
                 "refresh": self._store.recency.refresh,
             }
             if (file := conversation.receive_file()) is not None:
-                transfers = _Transfers(self._store, file, conversation.beat)
-                operations["get"] = functools.partial(transfers.start, self._prefetcher.get)
-                operations["put"] = functools.partial(transfers.start, self._store.put)
-                operations["finish"] = transfers.finish
-            conversation.send_file(self._store.segment.file if self._store.segment else None)
+                staging = Staging(store, file, conversation.beat)
+            conversation.send_file(store.segment.file if store.segment else None)
+            if staging is not None:
+                store.attach(staging.memory)
+                operations["get"] = partial(staging.start, store.readers, self._prefetcher.get)
+                operations["put"] = partial(staging.start, store.writers, store.put)
+                operations["finish"] = staging.finish
             conversation.send(dataclasses.asdict(self._greeting))
             while True:
                 operation, *arguments = conversation.receive()
@@ -147,8 +121,8 @@ class Engines:
         finally:
             conversation.close()
             caller.leave()
-            if transfers is not None:
-                transfers.close()
+            if staging is not None:
+                staging.close()
             if operation != "status":  # Watching a pool is no reason to keep it.
                 self._last_seen = time.monotonic()
             del self._threads[connection]

@@ -63,15 +63,13 @@ class Store:
         count = min(_MAX_CLIENTS, max(1, len(os.sched_getaffinity(0)) // 4))
         parts = min(count, max(1, size // _MIN_PART_BYTES)) if size else count
         self.address = host
-        self.width = count
-        """How many transfers of one connection the host's cores can move side by side."""
         join = functools.partial(MooncakeClient, settings, host, master)
-        self._readers = Crew([join() for _ in range(count)])
-        self._index = self._readers.clients[0]
+        self.readers = Crew([join() for _ in range(count)])
+        self._index = self.readers.clients[0]
         writers = self._join_with_disk(join, ssd, parts) if ssd else []
-        self._writers = Crew(writers + [join() for _ in range(parts - len(writers))])
-        self._clients = self._readers.clients + self._writers.clients
-        self.segment = Segment(size, ring_size, self._writers.clients) if size else None
+        self.writers = Crew(writers + [join() for _ in range(parts - len(writers))])
+        self._clients = self.readers.clients + self.writers.clients
+        self.segment = Segment(size, ring_size, self.writers.clients) if size else None
         self.places = Places(self._index, self.segment)
         self._disk_turn = threading.Lock()
         self.recency = Recency(self.exists)
@@ -160,8 +158,9 @@ class Store:
         if any(place.offset == wire.ON_DISK for place in places):
             results = self._read_from_disk(transfer, beat)
         else:
-            with self._readers.idle() as readers:
-                results = transfer.run(readers, beat, _MAX_CLIENTS * PIECE_BYTES // len(readers))
+            with self.readers.idle() as readers:
+                piece_bytes = _MAX_CLIENTS * PIECE_BYTES // len(readers)
+                results = self.readers.run(transfer, readers, beat, piece_bytes)
         if unreadable := [key for key in rest if results[key] in UNREADABLE]:
             self.remove(unreadable)
         return [key in offsets or results[key] == size for key in keys]
@@ -174,7 +173,7 @@ class Store:
         while not self._disk_turn.acquire(timeout=wire.BEAT_SECONDS):
             beat()
         try:
-            return transfer.run(self._readers.in_turn()[:_MAX_DISK_READERS], beat, PIECE_BYTES)
+            return transfer.run(self.readers.in_turn()[:_MAX_DISK_READERS], beat, PIECE_BYTES)
         finally:
             self._disk_turn.release()
 
@@ -187,7 +186,7 @@ class Store:
         fruitless = 0
         while True:
             transfer = Transfer(waiting, size, is_put=True)
-            results |= transfer.run(self._writers.in_turn(), beat, PIECE_BYTES)
+            results |= self.writers.run(transfer, self.writers.in_turn(), beat)
             refused = {key: at for key, at in waiting.items() if results[key] == POOL_FULL}
             fruitless = fruitless + 1 if len(refused) == len(waiting) else 0
             if not refused or fruitless > _MAX_FRUITLESS_PUTS:
@@ -201,7 +200,7 @@ class Store:
         self.places.close()
         if self.segment is not None:
             self.segment.close()
-        for client in self._writers.clients:
+        for client in self.writers.clients:
             client.close()
 
 

@@ -24,7 +24,7 @@ _STALL_SECONDS = 0.7
 class Transfer:
     def __init__(self, slots: dict[str, int], size: int, is_put: bool) -> None:
         self._slots = slots
-        self._size = size
+        self.size = size
         self._is_put = is_put
         self._pieces: deque[list[str]] = deque()
         self._arrivals: queue.SimpleQueue[dict[str, int]] = queue.SimpleQueue()
@@ -35,7 +35,7 @@ class Transfer:
     ) -> dict[str, int]:
         """Mooncake's result for each key. After an error, the slots may be touched at any time."""
         keys = list(self._slots)
-        count = max(1, min(piece_bytes // self._size, -(-len(keys) // len(clients))))
+        count = max(1, min(piece_bytes // self.size, -(-len(keys) // len(clients))))
         self._pieces.extend(keys[first : first + count] for first in range(0, len(keys), count))
         for client in clients[: len(self._pieces)]:
             threading.Thread(target=self._move_pieces, args=(client,), daemon=True).start()
@@ -48,7 +48,7 @@ class Transfer:
         return results
 
     def _next_arrival(self, beat: Callable[[], object]) -> dict[str, int]:
-        deadline = time.monotonic() + _STALL_SECONDS * max(1, self._size / PIECE_BYTES)
+        deadline = time.monotonic() + _STALL_SECONDS * max(1, self.size / PIECE_BYTES)
         while (seconds := deadline - time.monotonic()) > 0:
             beat()
             with suppress(queue.Empty):
@@ -66,11 +66,11 @@ class Transfer:
                 keys = self._pieces.popleft()
             except IndexError:
                 return
-            results = move(keys, [self._slots[key] for key in keys], self._size)
+            results = move(keys, [self._slots[key] for key in keys], self.size)
             if self._is_abandoned and self._is_put:
                 # Their staging may have been blanked under the put.
                 client.remove([key for key, code in zip(keys, results, strict=True) if code == OK])
             elif self._is_abandoned:
                 for key in keys:
-                    drop_pages(self._slots[key], self._size)
+                    drop_pages(self._slots[key], self.size)
             self._arrivals.put(dict(zip(keys, results, strict=True)))
