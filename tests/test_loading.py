@@ -115,11 +115,12 @@ def test_a_short_load_goes_ahead_of_a_long_one_that_has_begun(
     producer.run(prompt(100, seed=1))
     rig, sizes, may_go_on = make_rig(read_in_place=read_in_place), [], threading.Event()
     start = rig.runner._loader._stream.start
+    begun = 1 if read_in_place else 4  # The long one's batches.
 
     def watched_start(copy, *rest):
         sizes.append(len(copy.pages))
         may_go_on.wait()
-        if short_one_fails and len(sizes) == 2:
+        if short_one_fails and len(sizes) == begun + 1:
             raise PoolError("injected")
         return start(copy, *rest)
 
@@ -132,10 +133,10 @@ def test_a_short_load_goes_ahead_of_a_long_one_that_has_begun(
     rig.step_until(lambda: len(rig.runner._loads) == 2)
     may_go_on.set()
     rig.finish()
-    assert sizes[1] == 6 < sizes[0]  # The pages of one chunk.
+    assert sizes[begun] == 6 < sizes[0]  # The pages of one chunk.
     if short_one_fails:
         assert (short.computed, long.computed) == (100, 1000 - CHUNK)
-        assert rig.totals["corrupt_chunks"] == 1 and len(sizes) == 2
+        assert rig.totals["corrupt_chunks"] == 1 and len(sizes) == begun + 1
     else:
         assert (short.computed, long.computed) == (36, 40)
 
