@@ -69,6 +69,8 @@ def _plan(options: argparse.Namespace, scale: Scale) -> tuple[list[Load], dict[s
         loads.append(load)
     if "unique" in chosen:
         loads += [synthetic.unique(scale, each) for each in sorted(set(options.unique_clients))]
+    if "paced" in chosen:
+        loads.append(synthetic.paced(scale))
     return loads, setup
 
 

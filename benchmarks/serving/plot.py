@@ -23,12 +23,17 @@ _METRICS: dict[str, Metric] = {
 }
 
 
-def _bars(axes: Axes, rows: list[Measurement], contenders: list[str], metric: Metric) -> None:
+def _contenders(rows: list[Measurement]) -> list[str]:
+    return [name for name in TITLES if any(row.contender == name for row in rows)]
+
+
+def _bars(axes: Axes, rows: list[Measurement], metric: Metric) -> None:
+    contenders = _contenders(rows)
     levels = list(dict.fromkeys(row.clients for row in rows))
     width = 0.8 / len(contenders)
     for row in rows:
         place = levels.index(row.clients) - 0.4 + width * (contenders.index(row.contender) + 0.5)
-        bars = axes.bar(place, metric(row), width, color=_COLOURS[row.contender])
+        bars = axes.bar(place, metric(row), 0.85 * width, color=_COLOURS[row.contender])
         if row.failed:
             axes.bar_label(bars, [f"{row.failed} failed"], fontsize=7, rotation=90, padding=2)
     axes.set_xticks(range(len(levels)), [f"{n} at a time" if n else "" for n in levels])
@@ -38,13 +43,13 @@ def _bars(axes: Axes, rows: list[Measurement], contenders: list[str], metric: Me
 
 def draw(results: Results, path: Path) -> None:
     workloads = results.by_workload()
-    contenders = [name for name in TITLES if any(m.contender == name for m in results.measurements)]
+    contenders = _contenders(results.measurements)
     figure = Figure(figsize=(13, 0.8 + 2.6 * len(workloads)), layout="constrained")
     grid = figure.subplots(len(workloads), len(_METRICS), squeeze=False)
     for line, (workload, rows) in zip(grid, workloads.items(), strict=True):
         line[0].set_ylabel(WORKLOAD_TITLES[workload])
         for axes, (title, metric) in zip(line, _METRICS.items(), strict=True):
-            _bars(axes, rows, contenders, metric)
+            _bars(axes, rows, metric)
             axes.set_title(title, fontsize=10)
         line[-1].set_ylim(top=100)
     keys = [Patch(color=_COLOURS[name], label=TITLES[name]) for name in contenders]

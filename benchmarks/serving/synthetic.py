@@ -8,6 +8,8 @@ from benchmarks.serving.traffic import ANSWER_TOKENS, Load, Request, completion
 _CONVERSATION_TOKENS = 8192
 _TURNS, _TURN_TOKENS = 3, 256
 _UNIQUE_TOKENS, _UNIQUE_REQUESTS_PER_CLIENT, _MIN_UNIQUE_REQUESTS = 4096, 8, 16
+# Somewhat over half of what the engines can serve.
+_PACED_REQUESTS, _PACED_SECONDS = 64, 20
 
 
 def conversations(scale: Scale, clients: int, sticky: bool) -> Load:
@@ -26,14 +28,25 @@ def conversations(scale: Scale, clients: int, sticky: bool) -> Load:
     return Load("conversations", clients, requests[count:], untimed=requests[:count])
 
 
-def unique(scale: Scale, clients: int) -> Load:
-    count = max(_MIN_UNIQUE_REQUESTS, clients * _UNIQUE_REQUESTS_PER_CLIENT)
-    prompts = (scale.text(_UNIQUE_TOKENS, f"unique/{clients}/{each}") for each in range(count))
-    requests = [
+def _unique_requests(scale: Scale, count: int, seed: str) -> list[Request]:
+    prompts = (scale.text(_UNIQUE_TOKENS, f"{seed}/{each}") for each in range(count))
+    return [
         Request(completion(prompt, ANSWER_TOKENS), each % ENGINES, each)
         for each, prompt in enumerate(prompts)
     ]
-    return Load("unique", clients, requests)
+
+
+def unique(scale: Scale, clients: int) -> Load:
+    count = max(_MIN_UNIQUE_REQUESTS, clients * _UNIQUE_REQUESTS_PER_CLIENT)
+    return Load("unique", clients, _unique_requests(scale, count, f"unique/{clients}"))
+
+
+def paced(scale: Scale) -> Load:
+    """Clients that wait for their answers can fall into step, which moves their first tokens."""
+    requests, chance = _unique_requests(scale, _PACED_REQUESTS, "paced"), random.Random("paced")
+    times = sorted(chance.uniform(0, _PACED_SECONDS) for _ in requests)
+    timed = [each._replace(arrival_seconds=at) for each, at in zip(requests, times, strict=True)]
+    return Load("paced", None, timed)
 
 
 def warm_up(scale: Scale) -> list[Request]:

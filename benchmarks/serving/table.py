@@ -7,6 +7,7 @@ WORKLOAD_TITLES = {
     "conversations": "Multi-turn conversations",
     "trace": "Trace replay",
     "unique": "Nothing repeats",
+    "paced": "Nothing repeats, at fixed times",
 }
 
 
