@@ -78,7 +78,7 @@ def has_both_parts():
     with suppress(PoolError), pools.connect(staging_bytes=2 * size) as session:
         session.put(keys, size)
         offsets = session.locate(keys, size)
-        session.get(["missing"], size)  # A connection to the last master fails once.
+        session.get(["missing"], size)  # A connection to the last master may fail once.
         session.remove(keys)
         return {offset >> 24 for offset in offsets} == {0, 1}
     return False

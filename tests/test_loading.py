@@ -163,7 +163,8 @@ def test_batches_are_fetched_while_the_last_is_still_being_copied(make_rig, monk
     rig.runner._loader._stream.start = late_start
     monkeypatch.setattr(Session, "finish", watched_finish)
     assert rig.run(prompt(1000)).computed == 40
-    assert set(gets_meanwhile[:-1]) == {1} and max(under_way) == 4
+    assert gets_meanwhile == [1] * 7 + [0]
+    assert under_way == [4] * 5 + [3, 2, 1]
 
 
 def test_an_idle_engine_waits_for_a_load_and_does_not_spin(make_rig, monkeypatch):
