@@ -68,9 +68,10 @@ def _plan(options: argparse.Namespace, scale: Scale) -> tuple[list[Load], dict[s
             raise ValueError(f"cannot replay {options.trace}: {error}") from error
         loads.append(load)
     if "unique" in chosen:
-        loads += [synthetic.unique(scale, each) for each in sorted(set(options.unique_clients))]
+        levels = sorted(set(options.unique_clients))
+        loads += [synthetic.unique(scale, each, options.rounds) for each in levels]
     if "paced" in chosen:
-        loads.append(synthetic.paced(scale))
+        loads.append(synthetic.paced(scale, options.rounds))
     return loads, setup
 
 

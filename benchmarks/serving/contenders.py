@@ -16,10 +16,14 @@ TITLES = {
     "none": "No connector",
     "kvpool": "KVPoolConnector",
     "async": "KVPoolConnector, load_async=true",
+    "layerwise": "KVPoolConnector, use_layerwise=true",
     "offloading": "OffloadingConnector",
     "mooncake": "MooncakeStoreConnector, tuned",
+    "ideal": "Loads that take no time",
 }
-_OURS = ("kvpool", "async")
+_OURS = ("kvpool", "async", "layerwise")
+# Enough that under one prompt in a hundred is taken to have one block more than it has.
+_IDEAL_MARKS = 16 << 20
 _CPU_ARGUMENTS = ["--enforce-eager", "--block-size=32", "--distributed-executor-backend=uni"]
 
 
@@ -33,17 +37,20 @@ def _arguments(scale: Scale) -> list[str]:
     ]
 
 
-def _transfer(name: str, engine: int, scale: Scale) -> dict[str, Any] | None:
+def _transfer(name: str, engine: int, scale: Scale, path: Path) -> dict[str, Any] | None:
     return {
         "none": None,
         "kvpool": connector("KVPoolConnector"),
         "async": connector("KVPoolConnector", load_async=True),
+        "layerwise": connector("KVPoolConnector", use_layerwise=True),
         "offloading": connector(
             "OffloadingConnector", cpu_bytes_to_use=scale.host_bytes // ENGINES
         ),
         # Its engines would otherwise answer each other's lookups, and fail a request on a miss.
         "mooncake": connector("MooncakeStoreConnector", lookup_rpc_port=engine + 1)
         | {"kv_load_failure_policy": "recompute"},
+        "ideal": connector("IdealConnector", marks=str(path))
+        | {"kv_connector_module_path": "benchmarks.serving.ideal"},
     }[name]
 
 
@@ -67,8 +74,10 @@ def deployed(
                 environment |= stack.enter_context(
                     peer_pool(logs / "peer", scale.host_bytes, peer_tuning(scale.has_gpu))
                 )
+            elif name == "ideal":
+                (logs / name).write_bytes(bytes(_IDEAL_MARKS))
             for engine in range(ENGINES):
-                command = vllm_serve(model, _transfer(name, engine, scale), *arguments)
+                command = vllm_serve(model, _transfer(name, engine, scale, logs / name), *arguments)
                 server = servers[f"{name}-{engine}"] = Server(command, ports.pop(), environment)
                 urls[name].append(server.url)
         stack.enter_context(serving(logs, servers))

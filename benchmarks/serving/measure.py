@@ -10,7 +10,7 @@ import httpx
 import numpy as np
 
 from benchmarks.servers import counts
-from benchmarks.serving.client import send
+from benchmarks.serving.client import Outcome, Reply, send
 from benchmarks.serving.results import Latency, Measurement
 from benchmarks.serving.traffic import Load, Request
 
@@ -39,12 +39,26 @@ def _latency(seconds: list[float]) -> Latency | None:
     return Latency(float(milliseconds.mean()), *np.percentile(milliseconds, [50, 95]).tolist())
 
 
+def _round(
+    urls: Sequence[str], requests: Sequence[Request], clients: int | None, limit_seconds: float
+) -> tuple[Outcome, Counter[str]]:
+    time.sleep(_SETTLE_SECONDS)  # Until the saves of earlier requests have ended.
+    before = _counters(urls)
+    outcome = asyncio.run(send(urls, requests, clients, limit_seconds))
+    return outcome, _counters(urls) - before
+
+
+def _first_token(replies: Sequence[Reply]) -> Latency | None:
+    return _latency([each.first_token_seconds for each in replies])
+
+
 def measure(contender: str, urls: Sequence[str], load: Load, limit_seconds: float) -> Measurement:
     if load.untimed:
         send_untimed(urls, load.untimed, limit_seconds)
-    time.sleep(_SETTLE_SECONDS)  # Until the saves of earlier requests have ended.
-    before = _counters(urls)
-    replies, failures, seconds = asyncio.run(send(urls, load.requests, load.clients, limit_seconds))
+    rounds = [_round(urls, requests, load.clients, limit_seconds) for requests in load.rounds]
+    outcomes = [outcome for outcome, _ in rounds]
+    replies = [reply for outcome in outcomes for reply in outcome.replies]
+    seconds = sum(outcome.seconds for outcome in outcomes)
     prompt_tokens = sum(each.prompt_tokens for each in replies)
     # By request, since the server joins tokens into one event when it is behind.
     gaps = [
@@ -56,13 +70,14 @@ def measure(contender: str, urls: Sequence[str], load: Load, limit_seconds: floa
         workload=load.workload,
         clients=load.clients,
         contender=contender,
-        requests=len(load.requests),
-        failures=dict(Counter(failures)),
+        requests=sum(map(len, load.rounds)),
+        failures=dict(Counter(reason for outcome in outcomes for reason in outcome.failures)),
         seconds=seconds,
-        first_token_ms=_latency([each.first_token_seconds for each in replies]),
+        first_token_ms=_first_token(replies),
+        first_token_ms_by_round=[_first_token(outcome.replies) for outcome in outcomes],
         inter_token_ms=_latency(gaps),
         requests_per_second=len(replies) / seconds,
         answer_tokens_per_second=sum(each.answer_tokens for each in replies) / seconds,
         cached_share=sum(r.cached_tokens for r in replies) / prompt_tokens if replies else None,
-        engine_counters=dict(_counters(urls) - before),
+        engine_counters=dict(sum((rise for _, rise in rounds), Counter[str]())),
     )

@@ -33,6 +33,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--workloads", nargs="+", choices=WORKLOAD_TITLES, help="by default, all that can run")
     number("--clients", nargs="+", default=[4, 8, 16], help="for conversations" + default)
     number("--unique-clients", nargs="+", default=[1, 8], help="for unique traffic" + default)
+    number("--rounds", default=4, help="of traffic that never repeats" + default)
     add(
         "--working-set",
         type=working_set,

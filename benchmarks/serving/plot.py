@@ -14,7 +14,8 @@ from benchmarks.serving.table import WORKLOAD_TITLES
 
 Metric = Callable[[Measurement], float]
 
-_COLOURS = dict(zip(TITLES, ["#999999", "#0072b2", "#56b4e9", "#e69f00", "#cc79a7"], strict=True))
+_PALETTE = ["#999999", "#0072b2", "#56b4e9", "#009e73", "#e69f00", "#cc79a7", "#dddddd"]
+_COLOURS = dict(zip(TITLES, _PALETTE, strict=True))
 _METRICS: dict[str, Metric] = {
     "Requests/s": lambda m: m.requests_per_second,
     "Mean first token, ms": lambda m: m.first_token_ms.mean if m.first_token_ms else math.nan,
@@ -53,6 +54,6 @@ def draw(results: Results, path: Path) -> None:
             axes.set_title(title, fontsize=10)
         line[-1].set_ylim(top=100)
     keys = [Patch(color=_COLOURS[name], label=TITLES[name]) for name in contenders]
-    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
+    figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False)
     figure.suptitle(results.setup["Device"])
     figure.savefig(path, dpi=110)

@@ -23,6 +23,7 @@ class Measurement(msgspec.Struct):
     failures: dict[str, int]
     seconds: float
     first_token_ms: Latency | None
+    first_token_ms_by_round: list[Latency | None]
     inter_token_ms: Latency | None
     requests_per_second: float
     answer_tokens_per_second: float

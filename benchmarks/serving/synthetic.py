@@ -25,7 +25,7 @@ def conversations(scale: Scale, clients: int, sticky: bool) -> Load:
         for place, each in enumerate(chance.sample(range(count), count)):
             body = completion(texts[each][:length], ANSWER_TOKENS if turn else 1)
             requests.append(Request(body, (each if sticky else place) % ENGINES, each))
-    return Load("conversations", clients, requests[count:], untimed=requests[:count])
+    return Load("conversations", clients, [requests[count:]], untimed=requests[:count])
 
 
 def _unique_requests(scale: Scale, count: int, seed: str) -> list[Request]:
@@ -36,17 +36,21 @@ def _unique_requests(scale: Scale, count: int, seed: str) -> list[Request]:
     ]
 
 
-def unique(scale: Scale, clients: int) -> Load:
+def unique(scale: Scale, clients: int, rounds: int) -> Load:
     count = max(_MIN_UNIQUE_REQUESTS, clients * _UNIQUE_REQUESTS_PER_CLIENT)
-    return Load("unique", clients, _unique_requests(scale, count, f"unique/{clients}"))
+    seeds = (f"unique/{clients}/{each}" for each in range(rounds))
+    return Load("unique", clients, [_unique_requests(scale, count, seed) for seed in seeds])
 
 
-def paced(scale: Scale) -> Load:
-    """Clients that wait for their answers can fall into step, which moves their first tokens."""
-    requests, chance = _unique_requests(scale, _PACED_REQUESTS, "paced"), random.Random("paced")
+def _paced_requests(scale: Scale, seed: str) -> list[Request]:
+    requests, chance = _unique_requests(scale, _PACED_REQUESTS, seed), random.Random(seed)
     times = sorted(chance.uniform(0, _PACED_SECONDS) for _ in requests)
-    timed = [each._replace(arrival_seconds=at) for each, at in zip(requests, times, strict=True)]
-    return Load("paced", None, timed)
+    return [each._replace(arrival_seconds=at) for each, at in zip(requests, times, strict=True)]
+
+
+def paced(scale: Scale, rounds: int) -> Load:
+    """Clients that wait for their answers can fall into step, which moves their first tokens."""
+    return Load("paced", None, [_paced_requests(scale, f"paced/{each}") for each in range(rounds)])
 
 
 def warm_up(scale: Scale) -> list[Request]:

@@ -18,8 +18,10 @@ def _milliseconds(latency: Latency | None) -> str:
 
 
 def cells(row: Measurement) -> dict[str, str]:
+    means = [f"{each.mean:,.1f}" if each else "-" for each in row.first_token_ms_by_round]
     return {
         "First token, ms": _milliseconds(row.first_token_ms),
+        "Its mean in each round": ", ".join(means),
         "Inter-token, ms": _milliseconds(row.inter_token_ms),
         "Requests/s": f"{row.requests_per_second:.2f}",
         "Answer tokens/s": f"{row.answer_tokens_per_second:.1f}",

@@ -70,4 +70,4 @@ def replay(path: Path, scale: Scale, one_in: int, seconds: float, sticky: bool) 
         f"replayed in {seconds:g} s. An unlimited cache would serve "
         f"{_reusable_share(lines):.1%} of their tokens."
     )
-    return Load("trace", None, requests), statement
+    return Load("trace", None, [requests]), statement

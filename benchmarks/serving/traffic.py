@@ -19,7 +19,8 @@ class Load(NamedTuple):
 
     workload: str
     clients: int | None
-    requests: Sequence[Request]
+    rounds: Sequence[Sequence[Request]]
+    """Each begins on idle engines."""
     untimed: Sequence[Request] = ()
 
 
