@@ -46,6 +46,6 @@ def make_parser() -> argparse.ArgumentParser:
     number("--trace-one-in", default=64, help="replay one conversation in N" + default)
     number("--trace-seconds", default=40, help="the length of the replay" + default)
     number("--together", default=1, help="contenders whose engines start at once" + default)
-    number("--time-limit", help="seconds for one measurement (default: 90, or 600 on the CPU)")
+    number("--time-limit", help="seconds for one round (default: 90, or 600 on the CPU)")
     add("--redraw", type=Path, nargs="+", metavar="JSON", help="only report these earlier results")
     return parser
