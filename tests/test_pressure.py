@@ -12,6 +12,7 @@ from tests.support.checkpoints import prompt
 from tests.support.rig import CHUNK
 
 SIZE = 256 << 10
+EVICTION_WATERMARK = 0.9
 NO_LOCAL_CACHE = {"enable_prefix_caching": False}
 
 
@@ -23,8 +24,16 @@ def chunks_kept_under_pressure(rig, tokens):
             return ctypes.string_at(session.segment.address, session.segment.size).count(b"KVPOOL")
 
         enough, names = trailers() - 3, map(str, itertools.count())
+        objects = session.status()["usage"]["objects"]
         while trailers() > enough:
-            session.put([next(names)], rig.object_bytes)
+            objects += sum(session.put([next(names)], rig.object_bytes))
+
+        # A lookup during a round of eviction spares some victims, and any others go instead.
+        def eviction_is_over():
+            left = objects - session.status()["usage"]["evicted_objects"]  # As of a round's end.
+            return left * rig.object_bytes <= EVICTION_WATERMARK * session.segment.size
+
+        pools.wait_until(eviction_is_over)
     return rig.stored(tokens)
 
 
