@@ -23,7 +23,7 @@ def test_no_wrong_token_lost_request_or_leak(models):
     expected = [f"aborts while {state}" for state in states]
     expected += ["preemptions", "resets", "new weights", "corrupt_chunks", "failed_load_tokens"]
     expected += ["chunks_fetched", "chunks_read_in_place", "full in put", "late in get"]
-    expected += ["overlapping transfers", "loads by layer"]
+    expected += ["overlapping transfers", "loads by layer", "lookups spared"]
     assert [name for name in expected if not seen[name]] == []
 
 

@@ -28,6 +28,7 @@ from tests.support.forward import SAMPLED_TOKEN
 from tests.support.rig import Rig
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool.client import Session
+from vllm_kvpool.pool.key_filter import KeyFilter
 from vllm_kvpool.worker import stages
 
 MAX_STEPS_TO_FINISH = 10_000
@@ -160,6 +161,16 @@ class Schedule:
                 raise PoolError("injected")  # The server did the work all the same.
             return [False] * keys if fault == "full" else result
 
+        def may_have(key_filter, key):
+            """Exact, since the keys of other seeds would pass some by chance."""
+            if not filters:
+                return True
+            passes = real_may_have(key_filter, key)
+            (exists,) = real_call(self._session, "exists", [key])
+            assert passes or not exists, "the key filter hides a chunk"
+            self.seen["lookups spared"] += not exists
+            return exists
+
         def copy_in_turn(*arguments):
             self.seen["loads by layer"] += 1
             return real_copy_in_turn(*arguments)
@@ -177,6 +188,7 @@ class Schedule:
 
         ticks, real_copy_in_turn = itertools.count(), stages.copy_in_turn
         real_call, real_start, transfers, self._may_fail = Session._call, Session.start, {}, False
+        real_may_have, filters = KeyFilter.may_have, self.random.random() < 0.5
         keeps_up = self.random.random() < 0.5
         for name, value in {
             "worker.mover.Lane": make_lane,
@@ -194,6 +206,7 @@ class Schedule:
             "scheduler.planner._UNUSED_LOAD_STEPS": 50,
             "worker.loader._SLACK_SECONDS": 1e9,
             "scheduler.hand_off.time": SimpleNamespace(monotonic=lambda: next(ticks) / 20),
+            "pool.key_filter.KeyFilter.may_have": may_have,
             "pool.link.FIRST_REST_SECONDS": 0,
             "pool.client.SILENCE_SECONDS": 30,
             "pool.client.Session._call": call,

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from vllm_kvpool.errors import PoolError, ServerGoneError, SetupError
 from vllm_kvpool.pool import wire
 from vllm_kvpool.pool.directory import ServerFiles
+from vllm_kvpool.pool.key_filter import KeyFilter
 from vllm_kvpool.pool.memory import Mapping, create_memory_file
 
 SILENCE_SECONDS = 0.8
@@ -26,6 +27,7 @@ class Session:
 
     def __init__(self, files: ServerFiles, staging_bytes: int = 0) -> None:
         self.staging_address = 0
+        self.key_filter: KeyFilter | None = None
         self.deadline = math.inf
         """On the monotonic clock. Later than that, even a server that answers has failed."""
         self.transfers = 0
@@ -54,9 +56,9 @@ class Session:
             self._resources.callback(staging.close)
             self.staging_address = staging.address
         self._wire.send_file(staging_file)
-        self.segment_file = self._wire.receive_file()
-        if self.segment_file is not None:
-            self._resources.callback(os.close, self.segment_file)
+        self.segment_file = self._receive_file()
+        if (file := self._receive_file()) is not None:
+            self.key_filter = KeyFilter(file)
         greeting = self._wire.receive()
         if "error" in greeting:
             raise PoolError(greeting["error"])
@@ -66,6 +68,11 @@ class Session:
                 "vllm_kvpool; stop it, or set another KVPOOL_DIR"
             )
         self.greeting = wire.Greeting(**greeting)
+
+    def _receive_file(self) -> int | None:
+        if (file := self._wire.receive_file()) is not None:
+            self._resources.callback(os.close, file)
+        return file
 
     def _send(self, operation: str, *arguments: object) -> None:
         try:
@@ -112,6 +119,10 @@ class Session:
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
         return list(self._call("exists", keys))
+
+    def count_misses(self, keys: int) -> None:
+        """For `kvpool status`: the key filter has spared a lookup of so many."""
+        self._call("count_misses", keys)
 
     def locate(self, keys: Sequence[str], size: int) -> list[int]:
         """Each object's offset in the segment, or `wire.ELSEWHERE`, `ON_DISK` or `MISSING`."""
@@ -160,4 +171,5 @@ class Session:
         return bool(poller.poll(0))
 
     def close(self) -> None:
+        self.key_filter = None
         self._resources.close()

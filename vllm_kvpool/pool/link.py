@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 from vllm_kvpool.errors import PoolError, SetupError
 from vllm_kvpool.log import logger
 from vllm_kvpool.pool.client import Session
+from vllm_kvpool.pool.key_filter import KeyFilter
 
 # A pool that answers probes may still fail real work. Each such failure doubles the rest.
 FIRST_REST_SECONDS = 0.5
@@ -35,6 +36,12 @@ class Link(Generic[SessionT]):
     def is_up(self) -> bool:
         """Safe to read from any thread."""
         return self._session is not None
+
+    @property
+    def key_filter(self) -> KeyFilter | None:
+        """Safe to use from any thread."""
+        session = self._session
+        return session.key_filter if session else None
 
     @contextmanager
     def session(self, seconds: float = math.inf) -> Iterator[SessionT]:

@@ -1,10 +1,11 @@
 """What engines and the pool server say to each other over the Unix socket.
 
-The engine opens with its staging file, if any, and the server answers with its segment file and
-a `Greeting`. Then each request is a JSON line `[operation, *arguments]`, and each reply a JSON
-line `{"result": ...}`, or `{"error": ...}`, which ends the conversation. `get` and `put` have no
-reply: several may be under way, and `finish` has the reply of the oldest. While one goes on, the
-server sends `{}` now and then, since an engine takes silence for a fault.
+The engine opens with its staging file, if any, and the server answers with the files of its segment
+and its key filter, if any, and a `Greeting`. Then each request is a JSON line
+`[operation, *arguments]`, and each reply a JSON line `{"result": ...}`, or `{"error": ...}`, which
+ends the conversation. `get` and `put` have no reply: several may be under way, and `finish` has the
+reply of the oldest. While one goes on, the server sends `{}` now and then, since an engine takes
+silence for a fault.
 """
 
 import json
@@ -15,7 +16,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-VERSION = 4
+VERSION = 5
 
 BEAT_SECONDS = 0.1
 MAX_TRANSFERS = 4

@@ -48,8 +48,9 @@ class Lookups:
         self._description: dict[str, Any] | None = None
         self._may_start_server = True
         self._wait_seconds = _WAIT_SECONDS_PER_STEP
+        self._keys_ruled_out = self._keys_reported = 0
         self._link = Link("lookups", self._open_session)
-        self._lane = Lane("kvpool-lookup", self._link.tend, self._link.close)
+        self._lane = Lane("kvpool-lookup", self._tend, self._close_link)
         self._lane.submit(self._link.tend).result()
 
     @property
@@ -67,6 +68,21 @@ class Lookups:
         if self._description is not None:
             self.introduce(self._description)
         return session
+
+    def _tend(self) -> None:
+        self._link.tend()
+        self._report_misses()
+
+    def _close_link(self) -> None:
+        self._report_misses()
+        self._link.close()
+
+    def _report_misses(self) -> None:
+        """Not at once, when this thread would take the GIL from the request's first step."""
+        if keys := self._keys_ruled_out - self._keys_reported:
+            self._keys_reported += keys
+            with suppress(PoolError), self._link.session() as session:
+                session.count_misses(keys)
 
     def _tell(self, call: Callable[[Session], object]) -> None:
         def tell() -> None:
@@ -91,8 +107,20 @@ class Lookups:
         """None while the pool is down."""
         if not self._link.is_up:
             return None
-        future = self._lane.submit(lambda: self._run(search, finds_near), is_urgent)
+        if self._is_ruled_out(search):
+            future = Future[Found | None]()
+            future.set_result(_NOTHING)
+        else:
+            future = self._lane.submit(lambda: self._run(search, finds_near), is_urgent)
         return Lookup(search, future, time.monotonic())
+
+    def _is_ruled_out(self, search: Search) -> bool:
+        began, key_filter = time.perf_counter(), self._link.key_filter
+        keys = search.keys_ruled_out(key_filter.may_have) if key_filter else 0
+        if keys:
+            self._keys_ruled_out += keys
+            self._counters.sample(lookup_seconds=time.perf_counter() - began)
+        return keys > 0
 
     def result(self, lookup: Lookup | None) -> Found | None:
         """None if the pool is yet to answer."""

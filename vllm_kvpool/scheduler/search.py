@@ -40,6 +40,15 @@ class Search:
         chunks.sort(key=lambda each: each[0].start)
         return [key for chunk, group in chunks for key in group.object_keys([chunk])]
 
+    def keys_ruled_out(self, may_have: Callable[[str], bool]) -> int:
+        """How many need not be asked for, as the very first is absent. 0 if there may be a hit."""
+        for group in self._catalog.dense[:1]:
+            size = group.database.chunk_size
+            chunks = self._names.chunks(group, self.start, min(self._end, self.start + size))
+            if chunks and not may_have(group.object_keys(chunks)[0]):
+                return (-(-self._end // size) - self.start // size) * len(group.shards)
+        return 0
+
     def run(self, exists: Exists) -> Found:
         self._exists, self._is_stored = exists, dict[str, bool]()
         common = self._end

@@ -45,6 +45,10 @@ class _Caller:
             self._store.places.foresee(list(itertools.compress(keys, found)))
         return found
 
+    def count_misses(self, keys: int) -> None:
+        if self._engine:
+            self._engine.keys_asked += keys
+
     def leave(self) -> None:
         engine, self._engine = self._engine, None
         if engine is not None:
@@ -92,6 +96,7 @@ class Engines:
                 "status": partial(_patiently, conversation, self._admin.status),
                 "clear": partial(_patiently, conversation, self._admin.clear),
                 "exists": caller.exists,
+                "count_misses": caller.count_misses,
                 "locate": self._prefetcher.locate,
                 "remove": self._prefetcher.remove,
                 "prefetch": self._prefetcher.prefetch,
@@ -100,7 +105,8 @@ class Engines:
             }
             if (file := conversation.receive_file()) is not None:
                 staging = Staging(store, file, conversation.beat)
-            conversation.send_file(store.segment.file if store.segment else None)
+            for shared in (store.segment, store.key_filter):
+                conversation.send_file(shared.file if shared else None)
             if staging is not None:
                 store.attach(staging.memory)
                 operations["get"] = partial(staging.start, store.readers, self._prefetcher.get)

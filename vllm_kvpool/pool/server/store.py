@@ -11,6 +11,7 @@ from typing import NamedTuple
 from vllm_kvpool.config import PoolSettings
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.pool import wire
+from vllm_kvpool.pool.key_filter import KeptKeyFilter
 from vllm_kvpool.pool.memory import Mapping
 from vllm_kvpool.pool.server.buckets import buckets_in
 from vllm_kvpool.pool.server.crew import Crew
@@ -71,6 +72,7 @@ class Store:
         self._clients = self.readers.clients + self.writers.clients
         self.segment = Segment(size, ring_size, self.writers.clients) if size else None
         self.places = Places(self._index, self.segment)
+        self.key_filter = None if settings.in_cluster() or ssd else KeptKeyFilter(size)
         self._disk_turn = threading.Lock()
         self.recency = Recency(self.exists)
         self.on_removal: Callable[[Removal], object] = lambda _: None
@@ -103,7 +105,10 @@ class Store:
             client.unregister(staging.address)
 
     def exists(self, keys: list[str]) -> list[bool]:
-        return self._index.exists(keys)
+        found = self._index.exists(keys)
+        if self.key_filter:
+            self.key_filter.mark(itertools.compress(keys, found))
+        return found
 
     def size_of(self, key: str) -> int:
         return self._index.size_of(key)
@@ -124,6 +129,8 @@ class Store:
     def clear(self, prefixes: list[str] | None) -> int:
         """Remove the keys with these prefixes, or all keys, and count them."""
         client = self._index
+        if self.key_filter:
+            self.key_filter.note_clear()
         try:
             if prefixes is None:
                 return client.remove_all()
@@ -182,6 +189,8 @@ class Store:
     ) -> list[bool]:
         """Goes on for as long as eviction makes room."""
         waiting = _addresses(staging, keys, size, slots)
+        if self.key_filter:
+            self.key_filter.note_put(keys, size)
         results: dict[str, int] = {}
         fruitless = 0
         while True:
