@@ -1,6 +1,7 @@
 """What the connector costs the scheduler's thread, and how a lookup's cost grows. Needs no GPU."""
 
 import argparse
+import gc
 import logging
 import os
 import statistics
@@ -84,6 +85,7 @@ def _lookup_milliseconds(model: Path, layers: tuple[str, ...]) -> list[float]:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     logging.disable(logging.WARNING)
+    gc.freeze()  # As vLLM does. A full collection with it imported outlasts a lookup's deadline.
     with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
         os.environ["KVPOOL_DIR"] = f"{name}/pool"
         stack.callback(pools.stop_all, Path(name))
