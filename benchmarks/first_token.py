@@ -12,8 +12,8 @@ from benchmarks import geometry
 from benchmarks.engine import CPU_ENVIRONMENT, Engine, Setup, connector, side_by_side
 from benchmarks.pools import master_of, our_pool, peer_pool, peer_tuning
 
-Row = dict[int, float]
-Contender = tuple[dict[str, Any] | None, dict[str, str]]
+type Row = dict[int, float]
+type Contender = tuple[dict[str, Any] | None, dict[str, str]]
 
 LOCAL_HIT = "In the engine's own cache"
 _WARM_UPS = 2

@@ -26,8 +26,8 @@ PEER_TUNING = {
 _OWNERS = min(4, max(1, len(os.sched_getaffinity(0)) // 4))
 _OWNER = """
 import sys, time
-from mooncake.store import MooncakeDistributedStore
-store = MooncakeDistributedStore()
+from vllm_kvpool.pool.server.mooncake_wheel import import_store
+store = import_store().MooncakeDistributedStore()
 assert store.setup("127.0.0.1", "P2PHANDSHAKE", int(sys.argv[2]), 0, "tcp", "", sys.argv[1]) == 0
 print("mounted", flush=True)
 time.sleep(86400)

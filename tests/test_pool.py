@@ -21,7 +21,7 @@ from vllm_kvpool.errors import PoolError, SetupError
 from vllm_kvpool.pool import launch, network, wire
 from vllm_kvpool.pool.client import Session
 from vllm_kvpool.pool.directory import ServerFiles
-from vllm_kvpool.pool.memory import available_bytes, choose_pool_bytes
+from vllm_kvpool.pool.memory import available_bytes, choose_pool_bytes, create_memory_file
 
 SETTINGS = PoolSettings.parse({"pool_size": pools.POOL_SIZE})
 SIZE = 1 << 20
@@ -217,13 +217,26 @@ def test_a_directory_that_others_control_is_refused(pool_dir, monkeypatch):
         launch.join_or_start(SETTINGS)
 
 
+def test_a_memory_file_keeps_its_size_and_is_not_inherited():
+    with open(create_memory_file("test", SIZE), "r+b") as file:
+        assert not os.get_inheritable(file.fileno())
+        for size in (0, 2 * SIZE):
+            with pytest.raises(PermissionError):
+                file.truncate(size)
+
+
 def test_a_deep_directory_with_odd_characters(pool_dir, monkeypatch):
     monkeypatch.setenv("KVPOOL_DIR", str(pool_dir / ("é $(x) " * 25)))
     assert launch.join_or_start(SETTINGS).exists(["a"]) == [False]
 
 
 @pytest.mark.parametrize(
-    ("library", "remedy"), [("libibverbs.so.1", "libibverbs1"), ("libcudart.so.12", "non-cuda")]
+    ("library", "remedy"),
+    [
+        ("libibverbs.so.1", "libibverbs1"),
+        ("libcudart.so.12", "runtime-cu12"),
+        ("libcuda.so.1", "libcuda1.*non-cuda"),
+    ],
 )
 def test_a_missing_library_is_named_with_its_package(tmp_path, monkeypatch, library, remedy):
     (tmp_path / "mooncake").mkdir()

@@ -7,12 +7,11 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.log import logger
 
-T = TypeVar("T")
 _Job = tuple[Callable[[], Any], Future[Any]]
 
 # vLLM kills an engine five seconds after asking it to stop.
@@ -43,7 +42,7 @@ class Lane:
         # Unlike atexit, this also runs when a multiprocessing child ends.
         self.close = multiprocessing.util.Finalize(None, self._flush_and_stop, exitpriority=10)
 
-    def submit(self, task: Callable[[], T], is_urgent: bool = False) -> Future[T | None]:
+    def submit[T](self, task: Callable[[], T], is_urgent: bool = False) -> Future[T | None]:
         """The result is None if the task raised, so that every task ends in the same way."""
         future: Future[T | None] = Future()
         self._tasks.put((not is_urgent, next(self._arrivals), (task, future)))
@@ -81,7 +80,7 @@ class Lane:
         if not future.done() and future.set_running_or_notify_cancel():
             future.set_result(self._attempt(task))
 
-    def _attempt(self, task: Callable[[], T]) -> T | None:
+    def _attempt[T](self, task: Callable[[], T]) -> T | None:
         try:
             return task()
         except Exception:

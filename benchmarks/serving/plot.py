@@ -12,7 +12,7 @@ from benchmarks.serving.contenders import TITLES
 from benchmarks.serving.results import Measurement, Results
 from benchmarks.serving.table import WORKLOAD_TITLES
 
-Metric = Callable[[Measurement], float]
+type Metric = Callable[[Measurement], float]
 
 _PALETTE = ["#999999", "#0072b2", "#56b4e9", "#009e73", "#e69f00", "#cc79a7", "#dddddd"]
 _COLOURS = dict(zip(TITLES, _PALETTE, strict=True))

@@ -19,7 +19,7 @@ from vllm_kvpool.pool.directory import ServerFiles
 _MAX_FIELDS_SHOWN = 6
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
-Record = dict[str, Any]
+type Record = dict[str, Any]
 
 
 def interval(text: str) -> float:

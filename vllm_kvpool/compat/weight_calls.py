@@ -40,8 +40,8 @@ _EFFECTS: dict[str, Callable[..., Effect]] = {
     "update_config": _alters,
 }
 
-Watcher = Callable[[str, Effect], AbstractContextManager[None]]
-AdapterWatcher = Callable[[Any], AbstractContextManager[None]]
+type Watcher = Callable[[str, Effect], AbstractContextManager[None]]
+type AdapterWatcher = Callable[[Any], AbstractContextManager[None]]
 _watchers: list[weakref.WeakMethod[Watcher]] = []
 _adapter_watchers: list[weakref.WeakMethod[AdapterWatcher]] = []
 _listeners: list[weakref.WeakMethod[Callable[[], None]]] = []

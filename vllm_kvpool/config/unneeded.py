@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-Reasons = Mapping[str, str]
+type Reasons = Mapping[str, str]
 
 
 def _by_name(names_of: Mapping[str, str]) -> Reasons:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     import torch
 
-Words = NDArray[np.uint64]
+type Words = NDArray[np.uint64]
 
 # A run is consecutive bytes of host memory, and the pages of one size that they belong in. It is a
 # row of these columns. Addresses and sizes are multiples of ALIGNMENT.
@@ -48,7 +48,7 @@ class Stage(NamedTuple):
     """Gets a marker for their end, as soon as the model can wait for that."""
 
 
-StartCopy = Callable[[Copy, Sequence[Stage]], Callable[[], Words]]
+type StartCopy = Callable[[Copy, Sequence[Stage]], Callable[[], Words]]
 
 
 class CopyStream(Protocol):

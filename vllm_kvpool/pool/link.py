@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Generic, TypeVar
 
 from vllm_kvpool.errors import PoolError, SetupError
 from vllm_kvpool.log import logger
@@ -16,10 +15,8 @@ FIRST_REST_SECONDS = 0.5
 LONGEST_REST_SECONDS = 8.0
 _HEALTHY_AFTER_SECONDS = 10.0
 
-SessionT = TypeVar("SessionT", bound=Session)
 
-
-class Link(Generic[SessionT]):
+class Link[SessionT: Session]:
     """After a fault, work fails at once until `tend` has a session again.
 
     Only `tend` connects, so no request pays for finding out whether the pool is back.

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.request import Request
 
-Tables = tuple[list[int], ...]
+type Tables = tuple[list[int], ...]
 
 
 class Offer(NamedTuple):

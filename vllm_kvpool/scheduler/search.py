@@ -9,7 +9,7 @@ from vllm_kvpool.scheduler.catalog import Catalog, Group, Names
 _FIRST_BATCH_KEYS = 512
 _BATCH_KEYS = 4096
 
-Exists = Callable[[list[str]], list[bool]]
+type Exists = Callable[[list[str]], list[bool]]
 
 
 class Found(NamedTuple):

@@ -27,7 +27,7 @@ _FOOTER = struct.Struct("<QII6sH")
 _OBJECT_ALIGNMENT = 4096
 _NO_BLOCK = np.iinfo(np.int64).min
 
-Blocks = NDArray[np.int64]
+type Blocks = NDArray[np.int64]
 """Block ids, as [chunk, block]."""
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-Slots = NDArray[np.int32]
+type Slots = NDArray[np.int32]
 
 # Their tokens lie along the third dimension of the view, as its shape suggests.
 _PLAIN_BACKENDS = frozenset({"FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"})

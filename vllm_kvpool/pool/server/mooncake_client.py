@@ -1,6 +1,5 @@
-"""The one module that imports Mooncake."""
+"""The one module that calls Mooncake."""
 
-import importlib
 import os
 import re
 import time
@@ -9,7 +8,8 @@ from types import ModuleType
 from typing import NamedTuple
 
 from vllm_kvpool.config import PoolSettings
-from vllm_kvpool.errors import PoolError, SetupError
+from vllm_kvpool.errors import PoolError
+from vllm_kvpool.pool.server.mooncake_wheel import import_store
 
 OK = 0
 POOL_FULL = -200
@@ -42,26 +42,12 @@ _ENVIRONMENT = {
     "MC_TCP_STATUS_TIMEOUT_SEC": "2",
     "MC_TCP_PROGRESS_TIMEOUT_SEC": "2",
 }
-_LIBRARY_REMEDIES = {
-    "libibverbs": "the system package libibverbs1 (Debian, Ubuntu) or libibverbs",
-    "libmlx5": "the system package ibverbs-providers (Debian, Ubuntu) or libibverbs",
-    "libnuma": "the system package libnuma1 (Debian, Ubuntu) or numactl-libs",
-    "libcurl": "the system package libcurl4 (Debian, Ubuntu) or libcurl",
-    "libcuda": "mooncake-transfer-engine-non-cuda in place of this wheel; it serves GPUs as well",
-}
 
 
 def import_mooncake() -> ModuleType:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
-    try:
-        return importlib.import_module("mooncake.store")
-    except ImportError as error:
-        remedy = next(
-            (remedy for library, remedy in _LIBRARY_REMEDIES.items() if library in str(error)),
-            "mooncake-transfer-engine-non-cuda, or another one of Mooncake's wheels",
-        )
-        raise SetupError(f"cannot import Mooncake ({error}): install {remedy}") from error
+    return import_store()
 
 
 def expect_hosts_to_restart() -> None:

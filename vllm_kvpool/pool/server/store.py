@@ -36,7 +36,7 @@ _EVICTION_SECONDS = 0.015
 _MAX_FRUITLESS_PUTS = 2
 _KEYS_PER_CALL = 2000
 
-Beat = Callable[[], object]
+type Beat = Callable[[], object]
 
 
 class Removal(NamedTuple):
