@@ -4,7 +4,7 @@
 setup:
 	scripts/setup $(FLAVOUR)
 
-.venv/flavour: pyproject.toml .python-version scripts/setup scripts/no-driver
+.venv/flavour: pyproject.toml .python-version scripts/setup
 	scripts/setup $(or $(FLAVOUR),$(shell cat $@ 2>/dev/null))
 
 # vLLM runs helper programs from its environment's bin directory.
@@ -13,8 +13,8 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 demo: .venv/flavour
 	.venv/bin/python examples/disaggregated_prefill/run.py
 
-# The rig's tests again, on what a CPU .venv lacks: vLLM 0.36, the oldest Python and Mooncake's
-# non-CUDA wheel. uv fetches that Python if need be; pyenv hides its own unless it is named.
+# The rig's tests again, on vLLM 0.36 where .venv has 0.32, and on the oldest Python.
+# uv fetches that one if need be; pyenv hides its own unless it is named.
 RIG_PYTHON = PYENV_VERSION=3.12 UV_PROJECT_ENVIRONMENT=.venv-rig \
 	.venv-uv/bin/uv run --python 3.12 --group rig python
 IF_CPU = [ $$(cat .venv/flavour) != cpu ] ||
@@ -25,8 +25,7 @@ test: .venv/flavour
 	$(IF_CPU) $(RIG_PYTHON) -m pytest --numprocesses=2 \
 		tests/test_schedules.py tests/test_groups.py tests/test_ranks.py \
 		tests/test_connector.py tests/test_weights.py tests/test_hand_off.py \
-		tests/test_saving.py tests/test_layerwise.py tests/test_loading.py \
-		tests/test_pool.py tests/test_ssd.py
+		tests/test_saving.py tests/test_layerwise.py tests/test_loading.py
 
 schedules: .venv/flavour
 	.venv/bin/python -m tests.support.schedules --count 5000

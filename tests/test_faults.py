@@ -4,6 +4,7 @@ import itertools
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing
 from pathlib import Path
@@ -238,14 +239,18 @@ def test_a_slow_lookup_holds_up_no_step(make_rig, monkeypatch):
     make_rig().run(prompt(300))
     rig = make_rig(role="kv_consumer")
     decoding = rig.add(prompt(10, seed=1), max_tokens=900)
-    slow_down(monkeypatch, "exists", 0.2)
+    may_answer, exists = threading.Event(), Session.exists
+    monkeypatch.setattr(Session, "exists", lambda *args: (may_answer.wait(60), exists(*args))[1])
     waits, wait = [], sys.modules["vllm_kvpool.scheduler.lookup"].wait
     monkeypatch.setattr(
         "vllm_kvpool.scheduler.lookup.wait", lambda f, seconds: (waits.append(seconds), wait(f, 0))
     )
     looking = rig.add(prompt(300))
+    rig.step_until(lambda: len(decoding.tokens) > 20)
+    assert looking.computed == 0
+    may_answer.set()
     rig.step_until(looking.request.is_finished)
-    assert len(decoding.tokens) > 20 and sum(waits) <= 0.003
+    assert sum(waits) <= 0.003
     assert looking.computed == 300 - 256
 
 

@@ -18,7 +18,6 @@ from tests.support.checkpoints import prompt
 from vllm_kvpool.pool.network import free_ports
 
 ROOT = Path(__file__).parents[1]
-CUDA_WHEEL = "mooncake-transfer-engine-cuda13"
 NOBODY = 65534
 AS_A_USER = {"user": NOBODY, "group": NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
 
@@ -70,22 +69,12 @@ def test_the_distributions_hold_the_package_and_no_junk(dist):
     assert {top for top in tops if top.startswith(".") or top.endswith(".lock")} == {".gitignore"}
 
 
-@pytest.mark.parametrize("python", ["3.12", "3.13", "3.14"])
-def test_the_mooncake_extra_finds_one_wheel_on_each_python(tmp_path, python):
-    options = ["--extra=mooncake", "--only-binary=:all:", f"--python-version={python}"]
-    options += ["--no-config", f"--python={sys.executable}", f"--output-file={tmp_path}/pins"]
-    uv("pip", "compile", *options, ROOT / "pyproject.toml")
-    pins = (tmp_path / "pins").read_text().splitlines()
-    assert sum(pin.startswith("mooncake") for pin in pins) == 1
-
-
 def test_an_engine_hits_through_a_storage_host_with_only_the_wheel(dist, host, make_rig):
     # A cluster runs one release of Mooncake.
-    mooncake = f"{CUDA_WHEEL}=={metadata.version(CUDA_WHEEL)}"
+    (name,) = set(metadata.packages_distributions()["mooncake"])
+    mooncake = f"{name}=={metadata.version(name)}"
     uv("venv", f"--python={python_for_the_user()}", host / "venv")
-    (wheel,) = dist.glob("*.whl")
-    uv("pip", "install", f"--python={host / 'venv'}", f"{wheel}[mooncake-cuda13]", mooncake)
-    subprocess.run([ROOT / "scripts/no-driver", host / "venv"], check=True, umask=0o022)
+    uv("pip", "install", f"--python={host / 'venv'}", *dist.glob("*.whl"), mooncake)
     packages = {each.name for each in host.glob("venv/lib/*/site-packages/*")}
     assert "vllm_kvpool" in packages and packages.isdisjoint({"vllm", "torch"})
 
@@ -97,9 +86,6 @@ def test_an_engine_hits_through_a_storage_host_with_only_the_wheel(dist, host, m
     )
     (server,) = pools.servers(host)
     assert server.uids().effective != 0
-    # Most hosts have no CUDA toolkit to fall back on.
-    (runtime,) = [each.path for each in server.memory_maps() if "libcudart" in each.path]
-    assert Path(runtime).is_relative_to(host)
 
     options = {"master_server_address": address, "pool_size": 0}
     make_rig(**options).run(prompt(257))

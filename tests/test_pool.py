@@ -231,12 +231,7 @@ def test_a_deep_directory_with_odd_characters(pool_dir, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("library", "remedy"),
-    [
-        ("libibverbs.so.1", "libibverbs1"),
-        ("libcudart.so.12", "runtime-cu12"),
-        ("libcuda.so.1", "libcuda1.*non-cuda"),
-    ],
+    ("library", "remedy"), [("libibverbs.so.1", "libibverbs1"), ("libcudart.so.12", "non-cuda")]
 )
 def test_a_missing_library_is_named_with_its_package(tmp_path, monkeypatch, library, remedy):
     (tmp_path / "mooncake").mkdir()
@@ -245,6 +240,14 @@ def test_a_missing_library_is_named_with_its_package(tmp_path, monkeypatch, libr
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with pytest.raises(SetupError, match=rf"{library}.*install .*{remedy}"):
         launch.join_or_start(SETTINGS)
+
+
+def test_the_server_loads_the_cuda_runtime_that_came_with_torch(pool_dir):
+    """Mooncake's CUDA wheels need it, and most hosts have no toolkit."""
+    with closing(launch.join_or_start(SETTINGS)):
+        (server,) = pools.servers(pool_dir)
+        runtimes = [each.path for each in server.memory_maps() if "libcudart" in each.path]
+    assert runtimes and all("/nvidia/" in path for path in runtimes)
 
 
 def test_the_command_names_what_is_wrong():

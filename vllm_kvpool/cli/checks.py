@@ -13,14 +13,13 @@ from vllm_kvpool.config import MIN_POOL_BYTES, PoolSettings, Size
 from vllm_kvpool.pool.directory import private_directory, resolve_address
 from vllm_kvpool.pool.memory import Mapping, available_bytes, choose_pool_bytes, create_memory_file
 from vllm_kvpool.pool.network import own_address_toward
-from vllm_kvpool.pool.server.mooncake_wheel import DEFAULT_WHEEL
 
 _PYTHONS = (3, 12), (3, 14)
 _VLLMS = (0, 32), (0, 36)
 _OLDEST_MOONCAKE = (0, 3, 13)
 _WHEEL = "mooncake-transfer-engine"
 _WHEELS = [_WHEEL, f"{_WHEEL}-non-cuda", f"{_WHEEL}-cuda13"]
-_INSTALL_MOONCAKE = f"pip install --upgrade {DEFAULT_WHEEL}"
+_INSTALL_MOONCAKE = f"pip install --upgrade {_WHEEL}-non-cuda"
 _RDMA_DEVICES = Path("/sys/class/infiniband")
 _IMPORT = """
 from vllm_kvpool.errors import SetupError

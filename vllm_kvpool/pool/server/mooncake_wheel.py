@@ -8,20 +8,13 @@ from types import ModuleType
 
 from vllm_kvpool.errors import SetupError
 
-_NON_CUDA_WHEEL = "mooncake-transfer-engine-non-cuda"
-# As in the `mooncake` extra.
-DEFAULT_WHEEL = (
-    "mooncake-transfer-engine-cuda13" if sys.version_info >= (3, 14) else _NON_CUDA_WHEEL
-)
+_WHEEL = "mooncake-transfer-engine-non-cuda"
 _LIBRARY_REMEDIES = {
     "libibverbs": "the system package libibverbs1 (Debian, Ubuntu) or libibverbs",
     "libmlx5": "the system package ibverbs-providers (Debian, Ubuntu) or libibverbs",
     "libnuma": "the system package libnuma1 (Debian, Ubuntu) or numactl-libs",
     "libcurl": "the system package libcurl4 (Debian, Ubuntu) or libcurl",
-    "libcudart.so.12": "the Python package nvidia-cuda-runtime-cu12",
-    "libcudart.so.13": "the Python package nvidia-cuda-runtime",
-    "libcuda.so": "NVIDIA's driver library, which needs no GPU (libcuda1 in Debian's non-free); "
-    f"or, on Python 3.12 or 3.13, {_NON_CUDA_WHEEL} in place of this wheel",
+    "libcuda": f"{_WHEEL} in place of this wheel; it serves GPUs as well",
 }
 
 
@@ -35,6 +28,6 @@ def import_store() -> ModuleType:
     except ImportError as error:
         remedy = next(
             (remedy for library, remedy in _LIBRARY_REMEDIES.items() if library in str(error)),
-            f"{DEFAULT_WHEEL}, or another one of Mooncake's wheels",
+            f"{_WHEEL}, or another one of Mooncake's wheels",
         )
         raise SetupError(f"cannot import Mooncake ({error}): install {remedy}") from error
