@@ -259,7 +259,7 @@ def test_one_clients_cookie_does_not_go_with_anothers_request(proxy, decodes):
         (b'{"prompt": "a",}', 400, "trailing comma"),
         (b"[]", 400, "got `array`"),
         (b'{"prompt": "\xff"}', 400, "UTF-8"),
-        (b'{"prompt": ' + b"[" * 1_000_000, 400, "recursion"),
+        (b'{"prompt": ' + b"[" * 1_000_000, 400, "nested too deeply"),
         ([b" " * 65536] * 17, 413, "--max-body-size"),
     ],
     ids=["empty", "malformed", "array", "not-utf-8", "deep", "chunked-too-large"],

@@ -57,6 +57,7 @@ def test_a_prompt_pushed_out_of_memory_still_hits(make_rig, disk, patch):
     rig.run(PROMPT)
     with pools.connect() as session:
         for filler in range(20):
+            time.sleep(1.1)  # Locating takes a lease, which bars eviction.
             save(f"filler {filler}/", 32)
             if set(session.locate(rig.keys(PROMPT), rig.object_bytes)) == {wire.ON_DISK}:
                 break

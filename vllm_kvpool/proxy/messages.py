@@ -61,6 +61,8 @@ async def read_body(request: web.Request, limit: int) -> Body:
             data += chunk
     except web.RequestPayloadError as error:
         raise Refusal(400, f"the body cannot be read: {error}") from None
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except RecursionError:
+        raise Refusal(400, "the body's JSON is nested too deeply") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise Refusal(400, f"the body must be a JSON object: {error}") from None
     raise Refusal(413, f"the body is over the proxy's --max-body-size of {limit} bytes")
