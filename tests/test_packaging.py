@@ -15,7 +15,8 @@ import pytest
 
 from tests.support import pools
 from tests.support.checkpoints import prompt
-from vllm_kvpool.pool.network import free_ports
+from vllm_kvpool.pool.network import LOOPBACK, free_ports
+from vllm_kvpool.pool.server.master import Master
 
 ROOT = Path(__file__).parents[1]
 NOBODY = 65534
@@ -90,3 +91,19 @@ def test_an_engine_hits_through_a_storage_host_with_only_the_wheel(dist, host, m
     options = {"master_server_address": address, "pool_size": 0}
     make_rig(**options).run(prompt(257))
     assert make_rig(**options).run(prompt(257)).computed == 1
+
+
+def test_a_master_of_another_release_is_named_as_the_cause(tmp_path, monkeypatch, request):
+    (ours,) = set(metadata.packages_distributions()["mooncake"])
+    other = "cuda13==0.3.14" if metadata.version(ours) == "0.3.15" else "non-cuda==0.3.15"
+    options = [f"--python={sys.executable}", f"--target={tmp_path / 'other'}", "--no-deps"]
+    uv("pip", "install", *options, f"mooncake-transfer-engine-{other}")
+    with monkeypatch.context() as for_the_master:
+        for_the_master.setenv("PYTHONPATH", str(tmp_path / "other"))
+        master = Master((LOOPBACK, free_ports(1)[0]), is_fenced=False)
+    request.addfinalizer(master.close)
+    cluster = "--master-server-address={}:{}".format(*master.address)
+    for arguments in (["serve", "--pool-size=0"], ["serve", "--pool-size=64mb"], ["doctor"]):
+        result = pools.run_kvpool(*arguments, cluster)
+        assert result.returncode == 1
+        assert "the same release of Mooncake" in result.stdout + result.stderr

@@ -14,6 +14,8 @@ from vllm_kvpool.pool.server.mooncake_wheel import import_store
 OK = 0
 POOL_FULL = -200
 _OFFLOAD_BUFFER_FULL = -10
+# What a call to a master of another release returns: before 0.3.15, and from it on.
+_NOT_UNDERSTOOD = (-900, -903)
 # A chunk's file is gone or damaged.
 UNREADABLE = frozenset({-400, -1100, -1101, -1102, -1200})
 # Results after which Mooncake no longer touches the buffer: a full pool, a wrong size, an
@@ -125,6 +127,13 @@ class MooncakeClient:
         )
         if status != OK:
             raise PoolError(f"cannot join the Mooncake master at {master_address} ({status})")
+        # Such a master lets anyone join, and then fails every put and get.
+        if (status := self._store.get_size("kvpool-probe/absent")) in _NOT_UNDERSTOOD:
+            self._store.close()
+            raise PoolError(
+                f"the Mooncake master at {master_address} does not understand this host "
+                f"({status}): install the same release of Mooncake on both"
+            )
         self._placement = mooncake.ReplicateConfig()
         self._placement.preferred_segments = [self._store.get_hostname()]
 
