@@ -14,7 +14,7 @@ from vllm_kvpool.pool.server.mooncake_wheel import import_store
 OK = 0
 POOL_FULL = -200
 _OFFLOAD_BUFFER_FULL = -10
-# What a call to a master of another release returns: before 0.3.15, and from it on.
+# From a master of another release, an older client gets the first, and one of 0.3.15 the second.
 _NOT_UNDERSTOOD = (-900, -903)
 # A chunk's file is gone or damaged.
 UNREADABLE = frozenset({-400, -1100, -1101, -1102, -1200})

@@ -1,6 +1,7 @@
 """Loading whichever of Mooncake's wheels is installed, or naming what it lacks."""
 
 import ctypes
+import functools
 import importlib
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ _LIBRARY_REMEDIES = {
 }
 
 
+@functools.cache
 def import_store() -> ModuleType:
     # Mooncake's CUDA wheels do not look where pip puts CUDA's runtime, and torch is not here to.
     for folder in sys.path:
