@@ -28,6 +28,19 @@ ONE_CORE = """
     import os
     os.sched_getaffinity = lambda _: [0]
 """
+OVERLAPPING_READS_FAIL = """
+    import threading, time
+    from vllm_kvpool.pool.server.mooncake_client import MooncakeClient
+    get, turn = MooncakeClient.get, threading.Lock()
+    def get_alone(client, keys, *rest):
+        if not turn.acquire(blocking=False):
+            return [-1] * len(keys)
+        time.sleep(0.1)
+        results = get(client, keys, *rest)
+        turn.release()
+        return results
+    MooncakeClient.get = get_alone
+"""
 
 
 @pytest.fixture
@@ -85,6 +98,14 @@ def test_restarts_lose_nothing_whatever_the_number_of_cores(pool_dir, disk):
     assert [path.read_text() for path in strangers] == ["mine"] * 3
     for path in set(disk.rglob("*")) - set(strangers):
         assert not path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO), path
+
+
+def test_reads_from_disk_take_turns_from_the_very_first(pool_dir, disk):
+    serve(disk)
+    await_disk(disk, keys := save("a", 2))
+    restart(pool_dir, disk, patch=ONE_CORE + OVERLAPPING_READS_FAIL)
+    with ThreadPoolExecutor() as engines:
+        assert all(map(all, engines.map(intact, [keys] * 6)))
 
 
 def test_the_disk_is_found_again_by_a_new_master(pool_dir, disk):

@@ -26,11 +26,12 @@ class Place(NamedTuple):
 
 
 class Places:
-    def __init__(self, client: MooncakeClient, segment: Segment | None) -> None:
+    def __init__(self, client: MooncakeClient, segment: Segment | None, has_disk: bool) -> None:
         self._client = client
         self._segment = segment
         self._lane = Lane("kvpool-places")
-        self.have_met_a_disk = False
+        self.may_be_on_disk = has_disk
+        """Another host's disk shows when a key is first found there."""
         self.outdate()
 
     def outdate(self) -> None:
@@ -63,7 +64,7 @@ class Places:
 
     def _place(self, replicas: list[Replica]) -> Place:
         if not replicas:
-            self.have_met_a_disk = True
+            self.may_be_on_disk = True
             return Place(wire.ON_DISK, set())
         sizes = {replica.size for replica in replicas}
         for replica in replicas:

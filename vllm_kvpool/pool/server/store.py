@@ -71,7 +71,7 @@ class Store:
         self.writers = Crew(writers + [join() for _ in range(parts - len(writers))])
         self._clients = self.readers.clients + self.writers.clients
         self.segment = Segment(size, ring_size, self.writers.clients) if size else None
-        self.places = Places(self._index, self.segment)
+        self.places = Places(self._index, self.segment, has_disk=ssd is not None)
         self.key_filter = None if settings.in_cluster() or ssd else KeptKeyFilter(size)
         self._disk_turn = threading.Lock()
         self.recency = Recency(self.exists)
@@ -161,7 +161,7 @@ class Store:
             beat()
             self.segment.read(offset, addresses.pop(key), size)
         transfer, rest = Transfer(addresses, size, is_put=False), list(addresses)
-        places = self.places.of(rest).values() if self.places.have_met_a_disk else ()
+        places = self.places.of(rest).values() if self.places.may_be_on_disk else ()
         if any(place.offset == wire.ON_DISK for place in places):
             results = self._read_from_disk(transfer, beat)
         else:
