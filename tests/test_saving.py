@@ -9,7 +9,7 @@ from vllm.v1.request import RequestStatus
 from tests.support import pools
 from tests.support.caches import BLOCK
 from tests.support.checkpoints import prompt
-from tests.support.rig import CHUNK
+from tests.support.rig import CHUNK, Outcome
 from vllm_kvpool.pool.client import Session
 
 
@@ -22,6 +22,23 @@ def test_chunked_prefill_saves_each_chunk_in_the_step_that_completes_it(make_rig
     rig.run(prompt(330), max_tokens=80)
     assert saved_ranges(rig) == [(0, 64), (64, 192), (192, 256), (256, 320)]
     assert make_rig().run(prompt(330)).computed == 10
+
+
+@pytest.mark.parametrize("saves_answers", [False, True])
+def test_each_part_of_a_streamed_prompt_is_saved(make_rig, saves_answers):
+    rig, tokens = make_rig(save_decode_cache=saves_answers), prompt(330)
+    # The first part's answer ends a chunk, and is then replaced by the second part.
+    first, second = rig.request(tokens[: 2 * CHUNK - 1]), rig.request(tokens[2 * CHUNK - 1 :])
+    second.request_id = first.request_id
+    rig.outcomes[first.request_id] = Outcome(first)
+    for part in (first, second):
+        part.resumable = True
+        rig.scheduler.add_request(part)
+        rig.step_until(lambda: first.status == RequestStatus.WAITING_FOR_STREAMING_REQ)
+    rig.abort(first)
+    rig.finish()
+    assert saved_ranges(rig) == [(0, 64), (64, 320)]
+    assert make_rig().run(tokens).computed == 10
 
 
 def test_what_the_pool_has_is_not_put_again(make_rig):

@@ -235,7 +235,7 @@ class Planner:
         catalog = self._workers.catalog
         if self._workers.take(report.states):
             for each in self._requests.values():
-                each.saved_until = 0
+                each.save_afresh()
                 if self._workers.catalog is not catalog:
                     self._hits.leave(each)
         if (new := self._workers.catalog) is not None and new is not catalog:

@@ -50,6 +50,8 @@ class Progress:
     deferred_tokens: int = 0
     """Computed, but left for a later step to save."""
     has_refreshed: bool = False
+    settled_prompt_tokens: int | None = None
+    """The prompt's length when no more of it was left to save. Streamed input lengthens it."""
 
     @property
     def has_names(self) -> bool:
@@ -57,7 +59,11 @@ class Progress:
 
     def give_up_loading(self) -> None:
         """Offered the same hit again, it would fail for ever; its save mends the pool."""
-        self.may_load, self.saved_until = False, 0
+        self.may_load = False
+        self.save_afresh()
+
+    def save_afresh(self) -> None:
+        self.saved_until, self.settled_prompt_tokens = 0, None
 
     def storable_prompt(self, catalog: Catalog) -> int:
         tokens = self.request.num_prompt_tokens

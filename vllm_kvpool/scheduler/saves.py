@@ -46,7 +46,9 @@ class Saves:
         by_urgency: dict[bool, list[tuple[Request, Span]]] = {}
         for request_id, tokens in step.num_scheduled_tokens.items():
             progress = requests.get(request_id)
-            if progress is None or not progress.has_names:
+            if progress is None or self._is_idle(progress, catalog, tokens):
+                continue
+            if not progress.has_names:
                 continue
             prompt_end = progress.storable_prompt(catalog)
             end = storable = self._storable(progress, catalog, prompt_end, tokens)
@@ -64,12 +66,23 @@ class Saves:
             if 0 < prompt_end <= storable and not progress.has_refreshed:
                 progress.has_refreshed = True
                 self._mark_used(progress, catalog, prompt_end)
+            if prompt_end <= storable:
+                progress.settled_prompt_tokens = progress.request.num_prompt_tokens
         for is_urgent, owned in by_urgency.items():
             spans = [span for _, span in owned]
             job_id = self._pins.pin([block for span in spans for block in span.block_ids])
             plan.saves.append(SaveJob(job_id, spans, is_urgent))
             self._open_saves.add(job_id, owned, catalog)
         plan.used_prefixes, self._used_prefixes = self._used_prefixes, []
+
+    def _is_idle(self, progress: Progress, catalog: Catalog, tokens: int) -> bool:
+        """A shortcut, since in most steps most requests have nothing to save."""
+        request = progress.request
+        return progress.settled_prompt_tokens == request.num_prompt_tokens and (
+            not self._saves_answers
+            or floor(request.num_computed_tokens + tokens, catalog.chunk_size)
+            <= progress.saved_until
+        )
 
     def _storable(self, progress: Progress, catalog: Catalog, prompt_end: int, tokens: int) -> int:
         """The token up to which chunks are complete and named after this step."""
