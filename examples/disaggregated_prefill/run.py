@@ -110,6 +110,9 @@ def main() -> None:
     }.items():
         os.environ.setdefault(name, value)
     os.environ.pop("MOONCAKE_CONFIG_PATH", None)  # The demo has a pool of its own.
+    # Some mirrors ask for a wait of years, and httpcore2 2.19 overflows on one above 24 days.
+    if hub_seconds := os.environ.get("HF_HUB_ETAG_TIMEOUT"):
+        os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(hub_seconds), START_SECONDS))
 
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvpool-demo-")))
