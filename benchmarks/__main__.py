@@ -42,6 +42,9 @@ def _parse(has_gpu: bool) -> argparse.Namespace:
     parser.add_argument("--repeats", type=int, default=7)
     # The CPU would take minutes.
     parser.add_argument("--recomputes", action=argparse.BooleanOptionalAction, default=has_gpu)
+    parser.add_argument(
+        "--no-plain", action="store_true", help="leave out the engine that has no connector"
+    )
     parser.add_argument("--json", type=Path, help="also write the tables to this file")
     arguments = parser.parse_args()
     if any(length < 2 * _LENGTH_UNIT or length % _LENGTH_UNIT for length in arguments.lengths):
@@ -61,7 +64,7 @@ def main() -> None:
         print(figures, flush=True)
     new_tokens = sorted({0, *arguments.new_tokens})
     model, lengths = _MODELS[arguments.model], arguments.lengths
-    runs = arguments.repeats, arguments.recomputes
+    runs = arguments.repeats, arguments.recomputes, not arguments.no_plain
     trial = Trial(has_gpu, model, arguments.block_size, lengths, new_tokens, *runs)
     first_token = FirstToken(folder, trial)
     for name, run in _PARTS.items():

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,8 @@ from benchmarks.pools import master_of, our_pool, peer_pool, peer_tuning
 
 type Row = dict[int, float]
 type Contender = tuple[dict[str, Any] | None, dict[str, str]]
+type Hit = Callable[[int, int, int], float]
+"""Milliseconds, from the new tokens, the cached tokens and the number of the run."""
 
 LOCAL_HIT = "In the engine's own cache"
 _WARM_UPS = 2
@@ -34,6 +36,7 @@ class Trial(NamedTuple):
     """Each hit is timed with each of these numbers of tokens after it."""
     repeats: int
     recomputes: bool
+    has_plain_engine: bool
 
     def runs(self, length: int) -> range:
         return range(_WARM_UPS + self.repeats * max(1, _STEADY_TOKENS // length))
@@ -76,27 +79,30 @@ class FirstToken:
         }
         return side_by_side(self._folder, setups)
 
-    def _measure(self, name: str, sample: Callable[[int, int], float], new_tokens: int = 0) -> None:
-        runs, lengths = self._trial.runs, self._trial.lengths
-        samples = {n: [sample(n, run) for run in runs(n)][_WARM_UPS:] for n in lengths}
-        medians = {n: statistics.median(each) for n, each in samples.items()}
-        self.milliseconds[new_tokens][name] = medians
-        rounded = {n: [round(ms, 1) for ms in each] for n, each in samples.items()}
-        print(f"{name}, {new_tokens} new tokens", rounded, flush=True)
+    def _measure(
+        self, samplers: Mapping[str, Callable[[int, int], float]], new_tokens: int
+    ) -> None:
+        """The contenders take turns, since a host's speed drifts by more than they differ."""
+        for length in self._trial.lengths:
+            turns = [
+                [f(length, run) for f in samplers.values()] for run in self._trial.runs(length)
+            ]
+            for name, times in zip(samplers, zip(*turns[_WARM_UPS:], strict=True), strict=True):
+                self.milliseconds[new_tokens].setdefault(name, {})[length] = statistics.median(
+                    times
+                )
+                rounded = [round(ms, 1) for ms in times]
+                print(f"{name}, {length} tokens and {new_tokens} new", rounded, flush=True)
 
-    def _measure_hits(self, name: str, hit: Callable[[int, int, int], float]) -> None:
-        for new_tokens in self.milliseconds:
-            self._measure(name, partial(hit, new_tokens), new_tokens)
+    def _measure_hits(self, hits: Mapping[str, Hit]) -> None:
+        for count in self.milliseconds:
+            self._measure({name: partial(hit, count) for name, hit in hits.items()}, count)
 
-    def _measure_misses(self, name: str, engine: Engine) -> None:
-        def miss(length: int, run: int) -> float:
-            time.sleep(length / 100_000)  # The cache holds one long prompt, so let its save end.
-            answer = engine.call("first_token", length, 1 + run)
-            assert answer.cached_tokens == 0, answer
-            return float(answer.milliseconds)
-
-        if self._trial.recomputes:
-            self._measure(name, miss)
+    def _miss(self, engine: Engine, length: int, run: int) -> float:
+        answer = engine.call("first_token", length, 1 + run)
+        assert answer.cached_tokens == 0, answer
+        time.sleep(length / 100_000)  # The cache holds one long prompt, so let its save end.
+        return float(answer.milliseconds)
 
     def _save_prompts(self, engine: Engine) -> None:
         for length in self._trial.lengths:
@@ -115,47 +121,56 @@ class FirstToken:
         return float(answer.milliseconds)
 
     def _load(self, engine: Engine, new_tokens: int, length: int, run: int) -> float:
-        engine.call("clear_gpu_cache")
-        return self._hit(engine, new_tokens, length, run)
+        milliseconds = self._hit(engine, new_tokens, length, run)
+        engine.call("clear_gpu_cache")  # Which also lets its saves end before the next one's turn.
+        return milliseconds
 
-    def _measure_peer(self, name: str, engine: Engine) -> None:
+    def _peer(self, name: str, engine: Engine) -> dict[str, Hit]:
         self._save_prompts(engine)
-        self._measure_hits(name, partial(self._load, engine))
+        return {name: partial(self._load, engine)}
 
-    def _measure_ours(self, name: str, engine: Engine) -> None:
+    def _ours(self, name: str, engine: Engine) -> dict[str, Hit]:
+        engine.call("totals")  # Waits for the pool to be pinned.
         self._save_prompts(engine)
         rates: dict[int, list[float]] = {length: [] for length in self._trial.lengths}
+        totals = engine.call("totals")
 
-        def sample(new_tokens: int, length: int, run: int) -> float:
-            before = engine.call("totals")
+        def hit(new_tokens: int, length: int, run: int) -> float:
+            nonlocal totals
             milliseconds = self._load(engine, new_tokens, length, run)
-            new = engine.call("totals") - before
+            before, totals = totals, engine.call("totals")
+            new = totals - before
             # vLLM counts a hit when it is promised; this counts what passed its checksum.
             expected = self._hit_tokens(new_tokens, length) * self._token_bytes
             assert run < _WARM_UPS or new["loaded_bytes"] >= expected, new
             if not new_tokens and run >= _WARM_UPS:
                 rates[length].append(new["loaded_bytes"] / new["load_seconds"] / 1e9)
+                self.load_rates.setdefault(name, {})[length] = statistics.median(rates[length])
             return milliseconds
 
-        self._measure_hits(name, sample)
-        self.load_rates[name] = {n: statistics.median(r) for n, r in rates.items()}
+        return {name: hit}
 
     def run_this_host(self) -> None:
-        contenders = {"plain": (None, {}), "ours": (connector(_OURS), {})}
+        contenders: dict[str, Contender] = {"ours": (connector(_OURS), {})}
         if self._trial.has_gpu:
             private = connector("OffloadingConnector", cpu_bytes_to_use=self._host_bytes)
             contenders["offloading"] = (private, {})
+        if self._trial.has_plain_engine:
+            contenders["plain"] = (None, {})
         with (
             our_pool(self._folder / "pool", self._host_bytes),
-            self._engines(**contenders) as (plain, ours, *offloading),
+            self._engines(**contenders) as started,
         ):
-            ours.call("totals")  # Waits for the pool to be pinned.
-            self._measure_hits(LOCAL_HIT, partial(self._hit, plain))
-            for engine in offloading:
-                self._measure_peer("OffloadingConnector", engine)
-            self._measure_ours(_OURS, ours)
-            self._measure_misses("Recompute", plain)
-            self._measure_misses(f"Recompute, {_OURS} saving", ours)
+            engines, hits = dict(zip(contenders, started, strict=True)), dict[str, Hit]()
+            ours, plain = engines["ours"], engines.get("plain")
+            if plain:
+                hits[LOCAL_HIT] = partial(self._hit, plain)
+            if offloading := engines.get("offloading"):
+                hits |= self._peer("OffloadingConnector", offloading)
+            self._measure_hits(hits | self._ours(_OURS, ours))
+            if plain and self._trial.recomputes:
+                misses = {"Recompute": plain, f"Recompute, {_OURS} saving": ours}
+                self._measure({name: partial(self._miss, x) for name, x in misses.items()}, 0)
             self.dropped_save_tokens = ours.call("totals")["dropped_save_tokens"]
 
     def run_asynchronously(self) -> None:
@@ -163,8 +178,7 @@ class FirstToken:
             our_pool(self._folder / "async-pool", self._host_bytes),
             self._engines(asynchronous=(connector(_OURS, load_async=True), {})) as (ours,),
         ):
-            ours.call("totals")
-            self._measure_ours(f"{_OURS}, load_async=true", ours)
+            self._measure_hits(self._ours(f"{_OURS}, load_async=true", ours))
 
     def run_over_tcp(self) -> None:
         """Ours gives no memory here, and reads from the tuned peer's owners."""
@@ -178,15 +192,15 @@ class FirstToken:
                     ours_tcp=(connector(_OURS, read_in_place=False, **cluster), {}),
                 ) as (tuned, ours),
             ):
-                self._measure_peer(f"{_PEER}, tuned", tuned)
-                self._measure_ours(f"{_OURS}, over TCP", ours)
+                hits = self._peer(f"{_PEER}, tuned", tuned)
+                self._measure_hits(hits | self._ours(f"{_OURS}, over TCP", ours))
 
     def run_untuned_peer(self) -> None:
         with (
             peer_pool(self._folder / "default", self._host_bytes, {}) as environment,
             self._engines(peer=(connector(_PEER, lookup_rpc_port=1), environment)) as (peer,),
         ):
-            self._measure_peer(f"{_PEER}, default", peer)
+            self._measure_hits(self._peer(f"{_PEER}, default", peer))
 
     def penalties(self, new_tokens: int) -> dict[str, Row]:
         """The time above that of a hit in the engine's own cache, if that was measured."""

@@ -6,19 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from vllm_kvpool.scheduler.workers import Workers
+
 if TYPE_CHECKING:
     from vllm.v1.core.block_pool import BlockPool
 
 
 class BlockPins:
-    def __init__(self, pool: "BlockPool", workers: int) -> None:
+    def __init__(self, pool: "BlockPool", workers: Workers) -> None:
         self._pool = pool
         self._workers = workers
         self._reports: Counter[int] = Counter()
         self._job_ids = itertools.count()
         self._jobs: dict[int, list[int]] = {}
         self._pins: Counter[int] = Counter()
-        self.pool_keeps_up = False
 
     def __bool__(self) -> bool:
         return bool(self._jobs)
@@ -28,7 +29,7 @@ class BlockPins:
 
         A quick one may need more: a release is heard of some five steps after its pin.
         """
-        usual, urgent = (0.85, 0.95) if self.pool_keeps_up else (0.5, 0.75)
+        usual, urgent = (0.85, 0.95) if self._workers.saves_keep_up else (0.5, 0.75)
         return bool(len(self._pins) < (urgent if is_urgent else usual) * self._pool.num_gpu_blocks)
 
     def pin(self, block_ids: list[int]) -> int:
@@ -41,7 +42,7 @@ class BlockPins:
     def take_report(self, job_id: int) -> None:
         """One worker is done with the job's blocks."""
         self._reports[job_id] += 1
-        if self._reports[job_id] == self._workers:
+        if self._reports[job_id] == self._workers.count:
             del self._reports[job_id]
             self.release(job_id)
 

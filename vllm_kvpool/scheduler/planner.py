@@ -77,7 +77,7 @@ class Planner:
         settings = self._settings
         catalog_of = partial(Catalog.of, self._config, self._groups, manager, settings.cache_prefix)
         self._workers = Workers(self._worker_count, catalog_of)
-        self._pins = BlockPins(manager.block_pool, self._worker_count)
+        self._pins = BlockPins(manager.block_pool, self._workers)
         self._open_saves = OpenSaves(manager, self._worker_count)
         kinds = (self._is_saver, settings.save_decode_cache)
         self._saves = Saves(*kinds, self._pins, ResumePoints(manager), self._open_saves)
@@ -242,7 +242,6 @@ class Planner:
             facts, prefix = self._workers.facts, self._settings.cache_prefix
             self._hits.lookups.introduce(describe_engine(self._config, new, prefix, facts))
         self._hits.policy.take_rates(self._workers.slow_rates)
-        self._pins.pool_keeps_up = self._workers.saves_keep_up
         for job_id in report.released_saves:
             self._pins.take_report(job_id)
         self._open_saves.settle(report.ended_saves)

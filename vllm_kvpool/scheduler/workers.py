@@ -11,7 +11,7 @@ from vllm_kvpool.scheduler.catalog import Catalog
 
 class Workers:
     def __init__(self, count: int, catalog_of: Callable[[Collection[WorkerState]], Catalog]):
-        self._count = count
+        self.count = count
         self._catalog_of = catalog_of
         self._states: dict[Place, WorkerState] = {}
         self._heard: set[Place] = set()
@@ -26,7 +26,7 @@ class Workers:
 
     @property
     def have_reported(self) -> bool:
-        return len(self._heard) == self._count
+        return len(self._heard) == self.count
 
     @property
     def facts(self) -> dict[str, str]:
@@ -54,7 +54,7 @@ class Workers:
         self.stale_adapters = frozenset().union(*(state.stale_adapters for state in states))
         before = self.premises
         self.premises = {place: (s.identity, s.bad_steps) for place, s in self._states.items()}
-        is_known = len(states) == self._count and all(state.identity for state in states)
+        is_known = len(states) == self.count and all(state.identity for state in states)
         catalog = self._catalog_of(states) if is_known else None
         if catalog != self.catalog:
             self.catalog = catalog
