@@ -83,14 +83,13 @@ class FirstToken:
         self, samplers: Mapping[str, Callable[[int, int], float]], new_tokens: int
     ) -> None:
         """The contenders take turns, since a host's speed drifts by more than they differ."""
+        rows = self.milliseconds[new_tokens]
         for length in self._trial.lengths:
-            turns = [
-                [f(length, run) for f in samplers.values()] for run in self._trial.runs(length)
-            ]
-            for name, times in zip(samplers, zip(*turns[_WARM_UPS:], strict=True), strict=True):
-                self.milliseconds[new_tokens].setdefault(name, {})[length] = statistics.median(
-                    times
-                )
+            runs = self._trial.runs(length)
+            turns = [{name: f(length, run) for name, f in samplers.items()} for run in runs]
+            for name in samplers:
+                times = [turn[name] for turn in turns[_WARM_UPS:]]
+                rows.setdefault(name, {})[length] = statistics.median(times)
                 rounded = [round(ms, 1) for ms in times]
                 print(f"{name}, {length} tokens and {new_tokens} new", rounded, flush=True)
 
@@ -133,6 +132,7 @@ class FirstToken:
         engine.call("totals")  # Waits for the pool to be pinned.
         self._save_prompts(engine)
         rates: dict[int, list[float]] = {length: [] for length in self._trial.lengths}
+        # Carried from hit to hit: a call just before one would wake our engine, and no peer's.
         totals = engine.call("totals")
 
         def hit(new_tokens: int, length: int, run: int) -> float:
