@@ -231,7 +231,11 @@ def test_a_deep_directory_with_odd_characters(pool_dir, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("library", "remedy"), [("libibverbs.so.1", "libibverbs1"), ("libcudart.so.12", "non-cuda")]
+    ("library", "remedy"),
+    [
+        ("libibverbs.so.1", "libibverbs1"),
+        ("libcudart.so.12", "the latest mooncake-transfer-engine-non-cuda"),
+    ],
 )
 def test_a_missing_library_is_named_with_its_package(tmp_path, monkeypatch, library, remedy):
     (tmp_path / "mooncake").mkdir()

@@ -15,7 +15,8 @@ _LIBRARY_REMEDIES = {
     "libmlx5": "the system package ibverbs-providers (Debian, Ubuntu) or libibverbs",
     "libnuma": "the system package libnuma1 (Debian, Ubuntu) or numactl-libs",
     "libcurl": "the system package libcurl4 (Debian, Ubuntu) or libcurl",
-    "libcuda": f"{_WHEEL} in place of this wheel; it serves GPUs as well",
+    # "The latest", since that wheel's own 0.3.13 needs CUDA too.
+    "libcuda": f"the latest {_WHEEL} in place of this wheel; it serves GPUs as well",
 }
 
 
