@@ -55,12 +55,14 @@ def test_a_layer_runs_before_the_next_is_copied(make_rig, make_loader, heads):
     assert rig.stages == [[4, 4, 4]] and were_ahead == [True] * 3
 
 
-def test_small_layers_share_a_stage(make_rig, make_loader, monkeypatch):
-    make_rig().run(prompt(300))
-    rig = make_loader()
-    two_layers = 4 * rig.format.payload_bytes * 2 // 3
-    monkeypatch.setattr("vllm_kvpool.worker.stages._MIN_STAGE_BYTES", two_layers)
-    assert rig.run(prompt(300)).computed == 300 - 256 and rig.stages == [[8, 4]]
+@pytest.mark.parametrize(("least_layers", "stages"), [(4, [4, 4, 6, 6, 6, 4, 2]), (6, [32])])
+def test_small_layers_share_a_stage(make_rig, make_loader, monkeypatch, least_layers, stages):
+    shape = Shape(("full",) * 32, heads=1)
+    make_rig(shape=shape).run(prompt(CHUNK + 1))
+    rig = make_loader(shape=shape)
+    least = rig.format.payload_bytes * least_layers // 32
+    monkeypatch.setattr("vllm_kvpool.worker.stages._MIN_STAGE_BYTES", least)
+    assert rig.run(prompt(CHUNK + 1)).computed == 1 and rig.stages == [stages]
 
 
 def test_only_the_first_and_last_stages_are_small(make_rig, make_loader):

@@ -75,7 +75,7 @@ class CudaStream:
         runs[:, device.FIRST_PAGE] += np.uint64(run_words)
         link_is_busy = not last.stream.query()
         by_dma = np.zeros(len(runs), bool)
-        if copy.is_save or _gains_from_dma(bool(stages), model_is_idle, link_is_busy):
+        if copy.is_save or _gains_from_dma(len(stages) > 1, model_is_idle, link_is_busy):
             by_dma = dma.suits(copy)
             runs[by_dma, device.MODE] = device.TALLY if copy.is_save else device.CHECK
         edges = dma.edges(self._pinned_starts if by_dma.any() else ())

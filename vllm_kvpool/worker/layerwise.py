@@ -30,6 +30,7 @@ class Hooks:
         self._hooked: list[str] | None = None
         self._reached: dict[str, None] | None = None
         self._gates: Gates | None = None
+        self._held_until: object = None
 
     def begin_step(self, has_prefill: bool) -> None:
         self._reached = {} if has_prefill else None
@@ -37,14 +38,15 @@ class Hooks:
     def make_gates(self) -> Gates | None:
         """For this step's load, unless no layer is known to wait."""
         if self._hooked:
-            self._gates, self._reached = Gates(self._hooked), {}
+            self._gates, self._reached, self._held_until = Gates(self._hooked), {}, None
         return self._gates
 
     def reach(self, layer: str = _FORWARD_PASS) -> None:
         if self._reached is not None and layer:
             self._reached[layer] = None
         gate = self._gates.markers.get(layer) if self._gates else None
-        if gate is not None and (marker := gate.result()) is not None:
+        if gate is not None and (marker := gate.result()) not in (None, self._held_until):
+            self._held_until = marker  # The layers of a stage share it.
             self._device.hold_model_until(marker)
 
     def end_forward(self) -> bool:

@@ -140,6 +140,8 @@ class Runner:
         self._steps_until_heard -= 1
         if plan.loads or self._loads:
             self._loader.model_is_idle = plan.needs_its_loads or not plan.tokens
+        if self._saver:
+            self._saver.model_is_decoding = plan.tokens > 0 and not plan.has_prefill
         if plan.wants_report:
             self._reported = None
         self.hooks.begin_step(plan.has_prefill and bool(self._settings.use_layerwise))

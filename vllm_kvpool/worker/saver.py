@@ -21,6 +21,8 @@ from vllm_kvpool.worker.shard import Shard
 
 # A full pool refuses puts while all that it holds is leased, by Mooncake's default for 10 s.
 _RETRY_SECONDS = 12.0
+# Decoding keeps the model's thread busy, and copies planned back to back would hold it up.
+_PAUSE_SECONDS = 0.005
 
 
 class _Unsaved(NamedTuple):
@@ -47,11 +49,16 @@ class Saver(Mover):
     purpose = "saves"
     tokens_per_second = 0.0
     """Of the last save that had anything to put; 0 if that fell short."""
+    model_is_decoding = False
+    """Set by the model's thread at each step, and read before each copy."""
+    _paused_seconds = 0.0
 
     def __init__(self, *arguments: Any) -> None:
         # Sealed objects that wait in staging for room in the pool. They hold no KV blocks.
         self._refused: dict[str, _Staged] = {}
         self._incomplete_prefixes: list[list[str]] = []
+        # For each save that has yet to end, in no order: whether it is urgent.
+        self._open: dict[Future[None], bool] = {}
         super().__init__(*arguments)
 
     def _open_session(self) -> PinnedSession:
@@ -70,8 +77,10 @@ class Saver(Mover):
             if not copied.done():
                 copied.set_result(None)
 
+        self._open[copied] = is_urgent
         ended = self.lane.submit(lambda: self._save(spans, after, release), is_urgent)
         ended.add_done_callback(release)
+        ended.add_done_callback(lambda _: self._open.pop(copied))
         return Saving(copied, ended)
 
     def _save(self, spans: Sequence[Span], after: object, release: Callable[[], None]) -> bool:
@@ -89,7 +98,7 @@ class Saver(Mover):
                         release()
 
                 if any(by_shard) and self._await_model(after):
-                    began, size, tokens = time.perf_counter(), 0, 0
+                    began, size, tokens, self._paused_seconds = time.perf_counter(), 0, 0, 0.0
                     for shard, unsaved in zip(self._shards, by_shard, strict=True):
                         blocks = shard.format.blocks(shard.own(spans))
                         size += len(unsaved) * shard.format.object_bytes
@@ -97,7 +106,7 @@ class Saver(Mover):
                         self._copy_out(session, shard.format, blocks, unsaved, after_staging)
                     cause, seconds = metrics.FULL, time.perf_counter() - began
                     self._counters.sample(save_seconds=seconds, save_size_bytes=size)
-                    self.tokens_per_second = tokens / seconds
+                    self.tokens_per_second = tokens / (seconds - self._paused_seconds)
         finally:
             if falls_short := any(by_shard) or not self._refused.keys().isdisjoint(keys):
                 self.tokens_per_second = 0
@@ -124,6 +133,7 @@ class Saver(Mover):
             may_start = waiting and len(puts) < MAX_TRANSFERS
             if may_start and (free := self._free_slots(shape, *puts)[: len(waiting)]):
                 keys, waiting = waiting[: len(free)], waiting[len(free) :]
+                self._give_way()
                 self._stage(shape, {key: unsaved[key] for key in keys}, addresses[free], blocks)
                 give_up_at = time.monotonic() + _RETRY_SECONDS
                 puts.append(
@@ -143,6 +153,13 @@ class Saver(Mover):
                     waiting = []  # Chunks behind a hole are of no use.
             else:
                 return
+
+    def _give_way(self) -> None:
+        """Pause for the model, unless a hand-off or another save is waiting."""
+        if self.model_is_decoding and list(self._open.values()) == [False]:
+            began = time.perf_counter()
+            time.sleep(_PAUSE_SECONDS)
+            self._paused_seconds += time.perf_counter() - began
 
     def _free_slots(self, shape: ChunkFormat, *batches: dict[str, _Staged]) -> list[int]:
         """For one put."""

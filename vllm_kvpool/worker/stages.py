@@ -37,6 +37,8 @@ def _stages(runs: Words, ends: list[int], gates: Gates) -> list[Stage]:
     """Each costs the model's thread the GIL, so only the first and the last few are small."""
     before = np.r_[0, (runs[:, device.PAGE_COUNT] * runs[:, device.PAGE_BYTES]).cumsum()]
     total = before[-1]
+    # More stages of so short a load would cost more than they hide.
+    least = total if total * _LARGEST_STAGE_SHARE < _MIN_STAGE_BYTES else _MIN_STAGE_BYTES
     stages, names, first = [], [], 0
     for (turn, name), end in zip(enumerate(gates.markers, 1), ends, strict=True):
         if end == 0:
@@ -44,7 +46,7 @@ def _stages(runs: Words, ends: list[int], gates: Gates) -> list[Stage]:
             continue
         names.append(name)
         enough = min(before[first], total * _LARGEST_STAGE_SHARE, total - before[end])
-        if before[end] - before[first] >= max(enough, _MIN_STAGE_BYTES) or turn == len(ends):
+        if before[end] - before[first] >= max(enough, least) or turn == len(ends):
             stages.append(Stage(slice(first, end), partial(gates.open, names)))
             names, first = [], end
     return stages
