@@ -107,6 +107,16 @@ def test_a_layer_without_a_hook_is_loaded_before_the_forward_pass(make_rig, make
     assert rig.stages == [[8, 4]] and events[:3] == ["wait", "forward", "wait"]
 
 
+def test_the_model_waits_once_for_each_stage(make_rig, make_loader):
+    shape, waits = Shape(("full",) * 32, heads=1), []
+    make_rig(shape=shape).run(prompt(CHUNK + 1))
+    rig = make_loader(shape=shape)
+    hold = rig.runner._device.hold_model_until
+    rig.runner._device.hold_model_until = lambda marker: (waits.append(marker), hold(marker))
+    assert rig.run(prompt(CHUNK + 1)).computed == 1
+    assert len(waits) == len(set(waits)) == len(rig.stages[0]) < 32
+
+
 @pytest.mark.parametrize("obstacle", ["a full graph", "no prefill yet", "another host"])
 def test_all_layers_are_loaded_first_after(make_rig, make_loader, obstacle):
     make_rig().run(prompt(300))

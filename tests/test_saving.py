@@ -1,6 +1,8 @@
 """What is saved and when, and the blocks that a save holds."""
 
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
@@ -86,6 +88,27 @@ def test_a_pool_that_has_outrun_prefill_may_hold_more_of_the_cache(
             rig.step_until(rig.add(prompt(256, seed)).request.is_finished)
     rig.finish()
     assert rig.totals["saved_tokens"] == (1 + saved_prompts) * 256
+
+
+@pytest.mark.parametrize(
+    ("prompts", "max_tokens", "params", "pauses"),
+    [(1, 99, None, 1), (3, 99, None, 1), (1, 1, None, 0), (1, 99, {"do_remote_decode": True}, 0)],
+    ids=["beside decoding", "only the last of a queue", "not if idle", "not a hand-off"],
+)
+def test_a_save_gives_way_to_decoding(
+    make_rig, hold, monkeypatch, prompts, max_tokens, params, pauses
+):
+    rig, slept = make_rig(), []
+    clock = SimpleNamespace(**vars(time) | {"sleep": slept.append})
+    monkeypatch.setattr("vllm_kvpool.worker.saver.time", clock)
+    with hold(rig.runner._saver):
+        for seed in range(prompts):
+            rig.add(prompt(100, seed), max_tokens=max_tokens, params=params)
+            rig.step_until(lambda jobs=seed + 1: len(saved_ranges(rig)) == jobs)
+        rig.step()
+        rig.step()
+    rig.runner.drain()
+    assert len(slept) == pauses and rig.totals["saved_tokens"] >= prompts * CHUNK
 
 
 def test_a_bug_amid_puts_leaves_no_reply_for_the_next_save(make_rig, monkeypatch):
