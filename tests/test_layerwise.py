@@ -55,20 +55,24 @@ def test_a_layer_runs_before_the_next_is_copied(make_rig, make_loader, heads):
     assert rig.stages == [[4, 4, 4]] and were_ahead == [True] * 3
 
 
-@pytest.mark.parametrize(("least_layers", "stages"), [(4, [4, 4, 6, 6, 6, 4, 2]), (6, [32])])
-def test_small_layers_share_a_stage(make_rig, make_loader, monkeypatch, least_layers, stages):
+@pytest.fixture
+def deep_loader(make_rig, make_loader):
+    """With 32 layers, and the chunk of `prompt(CHUNK + 1)` in the pool."""
     shape = Shape(("full",) * 32, heads=1)
     make_rig(shape=shape).run(prompt(CHUNK + 1))
-    rig = make_loader(shape=shape)
+    return make_loader(shape=shape)
+
+
+@pytest.mark.parametrize(("least_layers", "stages"), [(4, [4, 4, 6, 6, 6, 4, 2]), (6, [32])])
+def test_small_layers_share_a_stage(deep_loader, monkeypatch, least_layers, stages):
+    rig = deep_loader
     least = rig.format.payload_bytes * least_layers // 32
     monkeypatch.setattr("vllm_kvpool.worker.stages._MIN_STAGE_BYTES", least)
     assert rig.run(prompt(CHUNK + 1)).computed == 1 and rig.stages == [stages]
 
 
-def test_only_the_first_and_last_stages_are_small(make_rig, make_loader):
-    shape = Shape(("full",) * 32, heads=1)
-    make_rig(shape=shape).run(prompt(CHUNK + 1))
-    rig = make_loader(shape=shape)
+def test_only_the_first_and_last_stages_are_small(deep_loader):
+    rig = deep_loader
     assert rig.run(prompt(CHUNK + 1)).computed == 1
     assert rig.stages == [[1, 1, 2, 4, 6, 6, 6, 3, 2, 1]]
 
@@ -107,10 +111,8 @@ def test_a_layer_without_a_hook_is_loaded_before_the_forward_pass(make_rig, make
     assert rig.stages == [[8, 4]] and events[:3] == ["wait", "forward", "wait"]
 
 
-def test_the_model_waits_once_for_each_stage(make_rig, make_loader):
-    shape, waits = Shape(("full",) * 32, heads=1), []
-    make_rig(shape=shape).run(prompt(CHUNK + 1))
-    rig = make_loader(shape=shape)
+def test_the_model_waits_once_for_each_stage(deep_loader):
+    rig, waits = deep_loader, []
     hold = rig.runner._device.hold_model_until
     rig.runner._device.hold_model_until = lambda marker: (waits.append(marker), hold(marker))
     assert rig.run(prompt(CHUNK + 1)).computed == 1
