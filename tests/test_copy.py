@@ -175,6 +175,21 @@ def queue_long_kernel():
 
 
 @pytest.mark.gpu
+@each_way
+def test_the_kernel_runs_only_as_a_graph(way):
+    """Plain launches on a second stream would slow the model's own graphs."""
+    with Copier(4096, 256 << 10, way=way) as copier:
+        stream = copier.device.stream(1)
+        copier.device.stream = lambda _: stream
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            copier.save("key", [5, 2])
+            assert copier.load("key", [1, 3])
+    calls = [event.name for event in profile.events()]
+    assert any("_copy_runs" in name for name in calls)
+    assert not [name for name in calls if "LaunchKernel" in name]
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("waits", [True, False], ids=["with-event", "control-without"])
 def test_a_save_waits_for_a_kv_write_queued_behind_a_long_kernel(make_rig, waits):
     rig = make_rig(role="kv_producer")

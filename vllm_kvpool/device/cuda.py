@@ -5,19 +5,21 @@ The constants were measured on H100s whose link carries 55 GB/s.
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from vllm_kvpool import device
-from vllm_kvpool.device import Copy, Stage, Words, dma, triton_kernel
+from vllm_kvpool.device import Copy, Stage, Words, dma, driver, triton_kernel
 
 # Each program keeps a multiprocessor from the model, so beside it a copy runs just enough of them
 # to have this much in flight, which fills the link.
 _BYTES_IN_FLIGHT = 128 << 10
 _MAX_PROGRAMS_BESIDE_MODEL = 16
 _PROGRAMS_ALONE = 128
+_USUAL_LAUNCH_WORDS = 32 * triton_kernel.LAUNCH_WORDS
 
 
 def _gains_from_dma(in_stages: bool, model_is_idle: bool, link_is_busy: bool) -> bool:
@@ -35,22 +37,41 @@ def _programs_beside_model(runs: Words) -> int:
 
 
 class _Slot:
-    """A CUDA stream, and room for the table of its copy."""
+    """A CUDA stream, and room for the table of its copy.
+
+    Its kernels run as CUDA graphs. A dozen plain launches on a second stream widen the gaps in the
+    model's own graphs for good, which costs a lone request on an H200 5% of its decoding speed.
+    """
 
     def __init__(self, gpu: torch.device, words: int) -> None:
         self.stream = torch.cuda.Stream(gpu, priority=-1)  # Or it would queue behind a prefill.
-        self._allocate(words)
+        self._on_host, self._on_device = self._allocate(words, torch.uint64)
+        self._cursor_on_host, self._cursor = self._allocate(2, torch.int64)
+        self._few, self._many = (
+            driver.Graph(self.stream, partial(triton_kernel.launch, self._cursor, programs))
+            for programs in (_MAX_PROGRAMS_BESIDE_MODEL, _PROGRAMS_ALONE)
+        )
 
-    def _allocate(self, words: int) -> None:
-        on_host = torch.empty(words, dtype=torch.uint64, device="cpu", pin_memory=True)
+    def _allocate(self, words: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+        on_host = torch.empty(words, dtype=dtype, device="cpu", pin_memory=True)
         with torch.cuda.stream(self.stream):  # So it is no memory that the model has yet to leave.
-            on_device = torch.empty(words, dtype=torch.uint64, device=self.stream.device)
-        self._on_host, self._on_device = on_host, on_device
+            return on_host, torch.empty(words, dtype=dtype, device=self.stream.device)
 
-    def tables(self, words: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def table(self, words: int) -> Words:
         if words > len(self._on_host):
-            self._allocate(words + words // 2)
-        return self._on_host[:words], self._on_device[:words]
+            self._on_host, self._on_device = self._allocate(words + words // 2, torch.uint64)
+        return self._on_host.numpy()[:words]
+
+    def upload(self, words: int, first_launch: int) -> None:
+        self._cursor_on_host.numpy()[:] = self._on_device.data_ptr(), first_launch
+        self._cursor.copy_(self._cursor_on_host, non_blocking=True)
+        self._on_device[:words].copy_(self._on_host[:words], non_blocking=True)
+
+    def launch_next(self, programs: int) -> None:
+        (self._few if programs <= _MAX_PROGRAMS_BESIDE_MODEL else self._many).launch()
+
+    def download(self, words: int) -> None:
+        self._on_host[:words].copy_(self._on_device[:words], non_blocking=True)
 
 
 class CudaStream:
@@ -58,7 +79,7 @@ class CudaStream:
 
     def __init__(self, gpu: torch.device, usual_words: int, pinned_starts: set[int]) -> None:
         self._pinned_starts = pinned_starts
-        self._slots = [_Slot(gpu, usual_words) for _ in range(2)]
+        self._slots = [_Slot(gpu, usual_words + _USUAL_LAUNCH_WORDS) for _ in range(2)]
         self._turns = itertools.pairwise(itertools.cycle(self._slots))
         # The stages of one copy overlap in the same way, by having their DMA here.
         self._stage_link = torch.cuda.Stream(gpu, priority=-1)
@@ -68,10 +89,11 @@ class CudaStream:
     ) -> Callable[[], Words]:
         (last, slot), run_words = next(self._turns), copy.runs.size
         torch.cuda.set_device(slot.stream.device)  # A new thread would open a context on GPU 0.
-        on_host, on_device = slot.tables(run_words + copy.pages.size)
-        table: Words = on_host.numpy()
+        parts = [stage.runs for stage in stages] or [slice(0, len(copy.runs))]
+        first_launch = run_words + copy.pages.size
+        table = slot.table(first_launch + len(parts) * triton_kernel.LAUNCH_WORDS)
         runs = table[:run_words].reshape(copy.runs.shape)
-        runs[:], table[run_words:] = copy.runs, copy.pages
+        runs[:], table[run_words:first_launch] = copy.runs, copy.pages
         runs[:, device.FIRST_PAGE] += np.uint64(run_words)
         link_is_busy = not last.stream.query()
         by_dma = np.zeros(len(runs), bool)
@@ -80,29 +102,33 @@ class CudaStream:
             runs[by_dma, device.MODE] = device.TALLY if copy.is_save else device.CHECK
         edges = dma.edges(self._pinned_starts if by_dma.any() else ())
 
-        def queue(part: slice, link: torch.cuda.Stream) -> None:
-            if len(large := copy.runs[part][by_dma[part]]):
+        def programs_for(part: slice) -> int:
+            # Sums of what has arrived are over too soon to keep anything from the model.
+            is_alone = (model_is_idle and not stages) or 2 * by_dma[part].sum() >= len(runs[part])
+            return _PROGRAMS_ALONE if is_alone else _programs_beside_model(runs[part])
+
+        def queue(first: int, end: int, programs: int, link: torch.cuda.Stream) -> None:
+            if len(large := copy.runs[first:end][by_dma[first:end]]):
                 dma.start(Copy(large, copy.pages), edges, link.cuda_stream)
                 if link is not slot.stream:
                     slot.stream.wait_stream(link)
-            # Sums of what has arrived are over too soon to keep anything from the model.
-            is_alone = (model_is_idle and not stages) or 2 * len(large) >= len(by_dma[part])
-            programs = _PROGRAMS_ALONE if is_alone else _programs_beside_model(runs[part])
-            triton_kernel.launch(on_device, part, programs)
+            slot.launch_next(programs)
 
+        launches = [(part.start, part.stop, programs_for(part)) for part in parts]
+        table[first_launch:] = np.ravel(launches)
         done = torch.cuda.Event(blocking=not (model_is_idle or stages))  # Spinning notices sooner.
         # Inference mode, because vLLM may have been in it when the tables were made.
         with torch.inference_mode(), torch.cuda.stream(slot.stream):
-            on_device.copy_(on_host, non_blocking=True)
+            slot.upload(len(table), first_launch)
             if stages and link_is_busy:
                 slot.stream.wait_stream(last.stream)
                 self._stage_link.wait_stream(last.stream)
-            for stage in stages:
-                queue(stage.runs, self._stage_link)
+            for stage, launch in zip(stages, launches, strict=bool(stages)):
+                queue(*launch, self._stage_link)
                 stage.on_queued(slot.stream.record_event())
             if not stages:
-                queue(slice(0, len(runs)), slot.stream)
-            on_host[:run_words].copy_(on_device[:run_words], non_blocking=True)
+                queue(*launches[0], slot.stream)
+            slot.download(run_words)
             done.record()
 
         def finish() -> Words:
@@ -121,9 +147,7 @@ class CudaDevice:
         self._gpu = gpu
         self._runtime = torch.cuda.cudart()
         self._pinned_starts: set[int] = set()
-        # An empty run, to compile the kernel ahead of the first request.
-        nothing = Copy(np.zeros((1, device.COLUMNS), np.uint64), np.zeros(0, np.uint64))
-        self.stream(device.COLUMNS).start(nothing, model_is_idle=True)()
+        triton_kernel.compile_for(gpu)  # Which a capture could not do.
 
     def mark(self) -> object:
         return torch.cuda.current_stream(self._gpu).record_event(

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_kvpool.device import FIRST_PAGE, HOST, PAGE_BYTES, PAGE_COUNT, Copy, Words
+from vllm_kvpool.device import FIRST_PAGE, HOST, PAGE_BYTES, PAGE_COUNT, Copy, Words, driver
 
 # From this size on they are 4 to 12% faster than the kernel, on H100s whose link carries 55 GB/s.
 _MIN_LOADED_PAGE_BYTES = 128 << 10
@@ -14,7 +14,7 @@ _MIN_LOADED_PAGE_BYTES = 128 << 10
 _MIN_SAVED_PAGE_BYTES = 64 << 10
 
 # In drivers for CUDA 12.8 and later.
-_memcpy_batch = getattr(ctypes.CDLL("libcuda.so.1"), "cuMemcpyBatchAsync", None)
+_MEMCPY_BATCH = "cuMemcpyBatchAsync"
 _IN_STREAM_ORDER = np.array([1, 0, 0, 0, 0, 0], np.int32)  # A CUmemcpyAttributes.
 
 
@@ -22,7 +22,7 @@ def suits(copy: Copy) -> NDArray[np.bool_]:
     """Which runs they should move."""
     least = _MIN_SAVED_PAGE_BYTES if copy.is_save else _MIN_LOADED_PAGE_BYTES
     first, count, size = copy.runs[:, [FIRST_PAGE, PAGE_COUNT, PAGE_BYTES]].T
-    chosen: NDArray[np.bool_] = (size >= least) & (_memcpy_batch is not None)
+    chosen: NDArray[np.bool_] = (size >= least) & hasattr(driver.LIBRARY, _MEMCPY_BATCH)
     if chosen.any():
         unwanted = np.flatnonzero(copy.pages == 0).astype(np.uint64)
         chosen &= unwanted.searchsorted(first) == unwanted.searchsorted(first + count)
@@ -51,15 +51,13 @@ def _pieces(copy: Copy, cuts: Words) -> Words:
 
 
 def start(copy: Copy, cuts: Words, stream_handle: int) -> None:
-    assert _memcpy_batch is not None
     pages, hosts, sizes = np.ascontiguousarray(_pieces(copy, cuts))
     targets, sources = (hosts, pages) if copy.is_save else (pages, hosts)
     first_row, failed_row = ctypes.c_size_t(0), ctypes.c_size_t()
-    status = _memcpy_batch(
+    driver.call(
+        _MEMCPY_BATCH,
         *(targets.ctypes, sources.ctypes, sizes.ctypes, ctypes.c_size_t(len(sizes))),
         *(_IN_STREAM_ORDER.ctypes, ctypes.byref(first_row), ctypes.c_size_t(1)),
         ctypes.byref(failed_row),
         ctypes.c_void_p(stream_handle),
     )
-    if status:
-        raise RuntimeError(f"cuMemcpyBatchAsync failed with status {status}")

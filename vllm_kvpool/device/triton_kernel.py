@@ -9,6 +9,8 @@ from vllm_kvpool import device
 # One access for each thread. Given several, the compiler may wait for each before the next.
 _WARPS = 32
 TILE_BYTES = _WARPS * 32 * device.ALIGNMENT
+# A launch is told its work by a row in the table: first run, end of runs, programs that take part.
+LAUNCH_WORDS = 3
 
 # A kernel sees only such globals.
 _HOST = tl.constexpr(device.HOST)
@@ -27,11 +29,14 @@ _MULTIPLIER_1 = tl.constexpr(device.MULTIPLIER_1)
 _MULTIPLIER_2 = tl.constexpr(device.MULTIPLIER_2)
 
 
-@triton.jit(do_not_specialize=["first_run", "end_run"])
-def _copy_runs(
-    table: tl.tensor, first_run: tl.tensor, end_run: tl.tensor, tile_words: tl.constexpr
-) -> None:
-    for run in range(first_run + tl.program_id(0), end_run, tl.num_programs(0)):
+@triton.jit
+def _copy_runs(cursor: tl.tensor, tile_words: tl.constexpr) -> None:
+    table = tl.load(cursor).to(tl.pointer_type(tl.uint64))
+    launch = table + tl.load(cursor + 1)
+    first_run, end_run = tl.load(launch).to(tl.int32), tl.load(launch + 1).to(tl.int32)
+    programs = tl.load(launch + 2).to(tl.int32)
+    end_run = tl.where(tl.program_id(0) < programs, end_run, 0)
+    for run in range(first_run + tl.program_id(0), end_run, programs):
         row = table + run * _COLUMNS
         pages = table + tl.load(row + _FIRST_PAGE).to(tl.int32)
         count = tl.load(row + _PAGE_COUNT).to(tl.int32)
@@ -72,6 +77,17 @@ def _copy_runs(
                     tl.store(bad + at, 0, (at < words) & (bad_address != 0))
 
 
-def launch(table: torch.Tensor, runs: slice, programs: int) -> None:
-    """`table` is flat and begins with the runs, whose FIRST_PAGE counts from its start."""
-    _copy_runs[(programs,)](table, runs.start, runs.stop, TILE_BYTES // 8, num_warps=_WARPS)
+def launch(cursor: torch.Tensor, most_programs: int) -> None:
+    """Carry out a launch's row and move on to the next, so that one CUDA graph serves for all.
+
+    `cursor` holds the address of a flat table, and the place of that row in it. The table begins
+    with the runs, whose FIRST_PAGE counts from its start.
+    """
+    _copy_runs[(most_programs,)](cursor, TILE_BYTES // 8, num_warps=_WARPS)
+    cursor[1:].add_(LAUNCH_WORDS)
+
+
+def compile_for(gpu: torch.device) -> None:
+    no_runs = torch.tensor([0, 0, 1], dtype=torch.int64, device=gpu)
+    with torch.cuda.device(gpu):
+        launch(torch.tensor([no_runs.data_ptr(), 0], dtype=torch.int64, device=gpu), 1)
