@@ -16,7 +16,7 @@ from typing import NamedTuple
 from benchmarks import geometry
 from benchmarks.engine import connector
 from benchmarks.pools import PEER_TUNING, our_pool, peer_pool
-from benchmarks.servers import HTTP, Server, counts, serving, vllm_serve
+from benchmarks.servers import HTTP, Server, counts, metrics, serving, vllm_serve
 from vllm_kvpool.pool.network import free_ports
 
 _WARM_UPS = 2
@@ -52,8 +52,8 @@ def _deployment(
         yield Urls(prefill, decode, proxy.url)
 
 
-def _first_token_ms(url: str, tokens: int) -> float:
-    prompt = random.choices(range(100, 100_000), k=tokens)
+def _first_token_ms(url: str, tokens: int, seed: int | None = None) -> float:
+    prompt = random.Random(seed).choices(range(100, 100_000), k=tokens)
     body = json.dumps({"prompt": prompt, "max_tokens": 1, "temperature": 0})
     began = time.perf_counter()
     headers = {"content-type": "application/json"}
@@ -61,22 +61,28 @@ def _first_token_ms(url: str, tokens: int) -> float:
     return (time.perf_counter() - began) * 1000
 
 
-def _median_ms(url: str, tokens: int, repeats: int) -> float:
+def _median_ms(url: str, tokens: int, repeats: int, seed: int | None = None) -> float:
     samples = []
     for _ in range(_WARM_UPS + repeats):
         time.sleep(1)  # Until the last request's save has ended.
-        samples.append(_first_token_ms(url, tokens))
+        samples.append(_first_token_ms(url, tokens, seed))
     return statistics.median(samples[_WARM_UPS:])
 
 
 def _report(name: str, urls: Urls, tokens: int, repeats: int) -> None:
     recompute = _median_ms(urls.decode, tokens, repeats)
+    cached = _median_ms(urls.decode, tokens, repeats, seed=0)
     before = counts(urls.decode)
     proxied = _median_ms(urls.proxy, tokens, repeats)
     hits = (counts(urls.decode) - before)["external_prefix_cache_hits"]
     share = hits / (_WARM_UPS + repeats) / tokens
-    row = f"{recompute:.0f} | {proxied:.0f} | {proxied - recompute:.0f} | {share:.1%}"
-    print(f"| {name} | {row} |", flush=True)
+    row = " | ".join(f"{ms:.0f}" for ms in (cached, recompute, proxied, proxied - recompute))
+    print(f"| {name} | {row} | {share:.1%} |", flush=True)
+
+
+def _mean_ms(url: str, histogram: str) -> float:
+    samples = metrics(url)
+    return 1000 * samples[f"{histogram}_sum"] / samples[f"{histogram}_count"]
 
 
 def _burst(urls: Urls, tokens: int, requests: int) -> str:
@@ -101,9 +107,13 @@ def main() -> None:
     tokens, folder = arguments.tokens, Path(tempfile.mkdtemp(prefix="kvpool-hand-off-"))
     geometry.save_model(folder / "model")
     print(f"Logs are in {folder}\n")
-    print("| First token, ms | Recomputed | Handed off | Added | Loaded |\n|---|---|---|---|---|")
+    print("| First token, ms | In decode's own cache | Recomputed | Handed off | Added | Loaded |")
+    print("|---" * 6 + "|")
     with our_pool(folder / "pool"), _deployment(folder, "KVPoolConnector", {}, tokens) as urls:
         _report("KVPoolConnector", urls, tokens, arguments.repeats)
+        save = _mean_ms(urls.prefill, "kvpool_save_seconds")
+        load = _mean_ms(urls.decode, "kvpool_load_seconds")
+        print(f"A save took {save:.0f} ms, and a load {load:.0f}", file=sys.stderr)
         print(_burst(urls, tokens, arguments.burst), file=sys.stderr, flush=True)
     if not arguments.peer:
         return

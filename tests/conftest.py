@@ -63,8 +63,8 @@ def make_rig(request, model, pool_dir, monkeypatch):
 def eager_dma(monkeypatch):
     """The copy engines otherwise take no part in a load of one batch."""
 
-    def gains(in_stages, model_is_idle, link_is_busy):
-        return in_stages or model_is_idle
+    def gains(has_several_stages, model_is_idle, link_is_busy):
+        return has_several_stages or model_is_idle
 
     if HAS_GPU:
         monkeypatch.setattr("vllm_kvpool.device.cuda._gains_from_dma", gains)

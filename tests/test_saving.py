@@ -111,6 +111,16 @@ def test_a_save_gives_way_to_decoding(
     assert len(slept) == pauses and rig.totals["saved_tokens"] >= prompts * CHUNK
 
 
+def test_a_slow_pool_does_not_look_quick_for_a_pause(make_rig, hold, monkeypatch):
+    monkeypatch.setattr("vllm_kvpool.worker.saver._PAUSE_SECONDS", 0.5)
+    rig = make_rig()
+    with hold(rig.runner._saver):
+        rig.add(prompt(CHUNK), max_tokens=99)
+        rig.step_until(lambda: rig.runner._saver.model_is_decoding)
+    rig.runner.drain()
+    assert 0 < rig.runner._saver.tokens_per_second < CHUNK / 0.5
+
+
 def test_a_bug_amid_puts_leaves_no_reply_for_the_next_save(make_rig, monkeypatch):
     rig = make_rig()
     with monkeypatch.context() as buggy:

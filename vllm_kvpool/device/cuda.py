@@ -22,13 +22,13 @@ _PROGRAMS_ALONE = 128
 _USUAL_LAUNCH_WORDS = 32 * triton_kernel.LAUNCH_WORDS
 
 
-def _gains_from_dma(in_stages: bool, model_is_idle: bool, link_is_busy: bool) -> bool:
+def _gains_from_dma(has_several_stages: bool, model_is_idle: bool, link_is_busy: bool) -> bool:
     """It is faster than the kernel, but slow to queue, so a load's first batch does without.
 
     A running model's own small copies would queue behind it for 10 ms and more. One that waits for
     stages has made them already.
     """
-    return in_stages or (model_is_idle and link_is_busy)
+    return has_several_stages or (model_is_idle and link_is_busy)
 
 
 def _programs_beside_model(runs: Words) -> int:

@@ -35,10 +35,10 @@ class Hooks:
     def begin_step(self, has_prefill: bool) -> None:
         self._reached = {} if has_prefill else None
 
-    def make_gates(self) -> Gates | None:
+    def make_gates(self, for_each_layer: bool) -> Gates | None:
         """For this step's load, unless no layer is known to wait."""
         if self._hooked:
-            self._gates, self._reached, self._held_until = Gates(self._hooked), {}, None
+            self._gates, self._reached = Gates(self._hooked if for_each_layer else ()), {}
         return self._gates
 
     def reach(self, layer: str = _FORWARD_PASS) -> None:

@@ -80,7 +80,7 @@ class Loader(Mover):
         """Short ones together, for as long as they stay short."""
         batches: list[list[Load]] = []
         room = -1.0
-        for size, load in sorted(((self._bytes(x), x) for x in loads), key=lambda each: each[0]):
+        for size, load in sorted(((self.bytes_of(x), x) for x in loads), key=lambda each: each[0]):
             if size > room:
                 batches.append([])
                 room = _SHORT_BYTES
@@ -88,7 +88,7 @@ class Loader(Mover):
             room -= size
         return batches
 
-    def _bytes(self, load: Load) -> float:
+    def bytes_of(self, load: Load) -> float:
         return sum(
             count_tokens(each.own(load.spans)) * each.format.payload_bytes / each.format.chunk_size
             for each in self._shards
@@ -105,7 +105,7 @@ class Loader(Mover):
         if not self.is_up:
             return skipped()
         submitted = time.perf_counter()
-        is_short = sum(map(self._bytes, loads)) <= _SHORT_BYTES
+        is_short = sum(map(self.bytes_of, loads)) <= _SHORT_BYTES
 
         def load() -> Loaded | None:
             if submitted > self._idle_since:

@@ -20,6 +20,7 @@ from vllm_kvpool.metrics import Counters
 from vllm_kvpool.pool.directory import digests_directory
 from vllm_kvpool.pool.launch import meet_pool
 from vllm_kvpool.support import has_neighbours
+from vllm_kvpool.worker import stages
 from vllm_kvpool.worker.adapters import Adapters
 from vllm_kvpool.worker.holdings import find_holdings
 from vllm_kvpool.worker.layerwise import Gates, Hooks
@@ -157,7 +158,8 @@ class Runner:
             if self._plan.only_loads_wait and self._steps_until_heard <= 0:
                 self._loads.await_one(_IDLE_WAIT_SECONDS)
         elif loads:
-            gates = self.hooks.make_gates() if hooks_will_run else None
+            has_stages = stages.are_worthwhile(sum(map(self._loader.bytes_of, loads)))
+            gates = self.hooks.make_gates(has_stages) if hooks_will_run else None
             self._step_loads.add(loads, outcome := self._load(loads, gates))
             if gates is None:
                 self._step_loads.await_one()

@@ -106,7 +106,9 @@ class Saver(Mover):
                         self._copy_out(session, shard.format, blocks, unsaved, after_staging)
                     cause, seconds = metrics.FULL, time.perf_counter() - began
                     self._counters.sample(save_seconds=seconds, save_size_bytes=size)
-                    self.tokens_per_second = tokens / (seconds - self._paused_seconds)
+                    # Puts go on during a pause, so its time may or may not be the pool's.
+                    least, most = tokens / seconds, tokens / (seconds - self._paused_seconds)
+                    self.tokens_per_second = max(least, min(self.tokens_per_second, most))
         finally:
             if falls_short := any(by_shard) or not self._refused.keys().isdisjoint(keys):
                 self.tokens_per_second = 0

@@ -14,6 +14,11 @@ _MIN_STAGE_BYTES = 24 << 20
 _LARGEST_STAGE_SHARE = 1 / 6
 
 
+def are_worthwhile(load_bytes: float) -> bool:
+    """Those of a shorter load would cost more than they hide."""
+    return load_bytes * _LARGEST_STAGE_SHARE >= _MIN_STAGE_BYTES
+
+
 def copy_in_turn(
     copies: Sequence[Copy], layers: Sequence[Sequence[str]], gates: Gates, start: StartCopy
 ) -> list[Words]:
@@ -37,8 +42,6 @@ def _stages(runs: Words, ends: list[int], gates: Gates) -> list[Stage]:
     """Each costs the model's thread the GIL, so only the first and the last few are small."""
     before = np.r_[0, (runs[:, device.PAGE_COUNT] * runs[:, device.PAGE_BYTES]).cumsum()]
     total = before[-1]
-    # More stages of so short a load would cost more than they hide.
-    least = total if total * _LARGEST_STAGE_SHARE < _MIN_STAGE_BYTES else _MIN_STAGE_BYTES
     stages, names, first = [], [], 0
     for (turn, name), end in zip(enumerate(gates.markers, 1), ends, strict=True):
         if end == 0:
@@ -46,7 +49,7 @@ def _stages(runs: Words, ends: list[int], gates: Gates) -> list[Stage]:
             continue
         names.append(name)
         enough = min(before[first], total * _LARGEST_STAGE_SHARE, total - before[end])
-        if before[end] - before[first] >= max(enough, least) or turn == len(ends):
+        if before[end] - before[first] >= max(enough, _MIN_STAGE_BYTES) or turn == len(ends):
             stages.append(Stage(slice(first, end), partial(gates.open, names)))
             names, first = [], end
     return stages
