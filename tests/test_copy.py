@@ -54,7 +54,9 @@ class Copier:
         self.format = ChunkFormat(layout, 2 * BLOCK)
         self.object = mmap.mmap(-1, self.format.object_bytes)
         self.object[:] = b"\xaa" * len(self.object)
-        self.slots = self.format.slots(ctypes.addressof(ctypes.c_char.from_buffer(self.object)), 1)
+        self.slots = self.format.addresses(
+            ctypes.addressof(ctypes.c_char.from_buffer(self.object)), [0]
+        )
         self.device = open_device(DEVICE)
         # In two ranges, as a segment is pinned in slabs.
         address, size = int(self.slots[0]), len(self.object)

@@ -70,14 +70,26 @@ def test_both_modes_write_the_same_bytes(make_rig, read_in_place):
     assert caches[0].any() and torch.equal(*caches)
 
 
-@pytest.mark.parametrize(("staged_chunks", "gets"), [(None, 1), (40, 3)])
-def test_a_sync_step_gets_all_its_hits_in_full_batches(make_rig, monkeypatch, staged_chunks, gets):
+@pytest.fixture
+def limit_gets(monkeypatch):
+    """To four at a time, each of so many of the rig's chunks."""
+
+    def limit(rig, chunks):
+        monkeypatch.setattr(chunk_format, "STAGING_BYTES", 5 * chunks * rig.object_bytes)
+        monkeypatch.setattr("vllm_kvpool.worker.loader.Loader._staging_batches", 1)
+        monkeypatch.setattr("vllm_kvpool.worker.intake._MAX_GETS", 4)
+
+    return limit
+
+
+@pytest.mark.parametrize(("chunks", "gets"), [(None, 1), (8, 3)])
+def test_a_sync_step_gets_all_its_hits_in_full_batches(make_rig, limit_gets, chunks, gets):
     producer = make_rig()
     prompts = [prompt(5 * CHUNK + 1, seed) for seed in range(4)]
     for tokens in prompts:
         producer.run(tokens)
-    if staged_chunks:
-        monkeypatch.setattr(chunk_format, "STAGING_BYTES", staged_chunks * producer.object_bytes)
+    if chunks:
+        limit_gets(producer, chunks)
     consumer = make_rig(role="kv_consumer", load_async=False, read_in_place=False)
     outcomes = [consumer.add(tokens) for tokens in prompts]
     consumer.finish()
@@ -106,10 +118,10 @@ def test_a_load_of_many_batches(make_rig, monkeypatch):
 @both_routes
 @pytest.mark.parametrize("short_one_fails", [False, True])
 def test_a_short_load_goes_ahead_of_a_long_one_that_has_begun(
-    make_rig, monkeypatch, read_in_place, short_one_fails
+    make_rig, monkeypatch, limit_gets, read_in_place, short_one_fails
 ):
     producer = make_rig()
-    monkeypatch.setattr(chunk_format, "STAGING_BYTES", 10 * producer.object_bytes)
+    limit_gets(producer, 2)
     monkeypatch.setattr("vllm_kvpool.worker.loader._SHORT_BYTES", 2 * producer.object_bytes)
     producer.run(prompt(1000))
     producer.run(prompt(100, seed=1))
@@ -141,10 +153,12 @@ def test_a_short_load_goes_ahead_of_a_long_one_that_has_begun(
         assert (short.computed, long.computed) == (36, 40)
 
 
-def test_batches_are_fetched_while_the_last_is_still_being_copied(make_rig, monkeypatch):
+def test_batches_are_fetched_while_the_last_is_still_being_copied(
+    make_rig, monkeypatch, limit_gets
+):
     """This stream copies as late as a device may."""
     producer = make_rig()
-    monkeypatch.setattr(chunk_format, "STAGING_BYTES", 10 * producer.object_bytes)
+    limit_gets(producer, 2)
     producer.run(prompt(1000))
     rig, gets_meanwhile, under_way = make_rig(read_in_place=False), [], []
     start, finish = rig.runner._loader._stream.start, Session.finish
@@ -379,11 +393,12 @@ def test_unpinnable_memory_is_read_by_copying(make_rig, monkeypatch):
     producer = make_rig()
     producer.run(prompt(300))
     device = type(producer.runner._device)
+    monkeypatch.setattr("vllm_kvpool.worker.pinned._SLAB_BYTES", 1 << 20)
     pin, staging = device.pin, chunk_format.STAGING_BYTES
 
     def pin_only_staging(self, address, size):
         # An empty range makes CUDA itself refuse, with all that follows from that.
-        return pin(self, address, size if size == staging else 0) and size == staging
+        return pin(self, address, size if size >= staging else 0) and size >= staging
 
     monkeypatch.setattr(device, "pin", pin_only_staging)
     rig = make_rig()

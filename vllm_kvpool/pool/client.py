@@ -26,7 +26,7 @@ class Session:
     """
 
     def __init__(self, files: ServerFiles, staging_bytes: int = 0) -> None:
-        self.staging_address = 0
+        self.staging_address, self.staging_bytes = 0, staging_bytes
         self.key_filter: KeyFilter | None = None
         self.deadline = math.inf
         """On the monotonic clock. Later than that, even a server that answers has failed."""

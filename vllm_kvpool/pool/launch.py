@@ -17,6 +17,8 @@ from vllm_kvpool.pool.network import own_address_toward
 EXIT_BAD_SETUP = 2
 IDLE_SECONDS = 600
 _START_SECONDS = 60
+# A put is one memcpy, which is a third quicker past the CPU's cache. Only read at a start.
+_STREAMING_COPIES = {"GLIBC_TUNABLES": "glibc.cpu.x86_non_temporal_threshold=0x100000"}
 
 
 def join_or_start(settings: PoolSettings) -> Session:
@@ -74,7 +76,7 @@ def start_server(settings: PoolSettings, files: ServerFiles, idle_seconds: float
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=os.environ | {"KVPOOL_DIR": str(files.directory)},
+            env=_STREAMING_COPIES | os.environ | {"KVPOOL_DIR": str(files.directory)},
             timeout=_START_SECONDS,
         )
     if status != 0:

@@ -19,8 +19,6 @@ from typing import Any
 VERSION = 5
 
 BEAT_SECONDS = 0.1
-MAX_TRANSFERS = 4
-"""Under way on one connection. With one, the link would rest between batches."""
 
 # Answers of `locate` that are not offsets into the segment.
 ELSEWHERE = -1

@@ -14,7 +14,6 @@ from vllm_kvpool.device import Copy, Words
 from vllm_kvpool.errors import SetupError
 from vllm_kvpool.jobs import Span
 from vllm_kvpool.pool.memory import slots_under
-from vllm_kvpool.pool.wire import MAX_TRANSFERS
 from vllm_kvpool.worker.layout import PageLayout, prepare_value
 from vllm_kvpool.worker.token_slots import Slots
 
@@ -62,8 +61,6 @@ class ChunkFormat:
                 f"chunks of {chunk_size} tokens take {self.object_bytes >> 20} MiB, and must be "
                 f"smaller than {STAGING_BYTES >> 20} MiB; lower chunk_size or the block size"
             )
-        # So many are got or put at a time. One such part of staging is left for the copy.
-        self.transfer_chunks = max(1, self.batch_chunks // (MAX_TRANSFERS + 1))
 
         pages_per_layer = np.array(layout.pages_per_layer)
         first_pages = pages_per_layer.cumsum() - pages_per_layer
@@ -98,13 +95,16 @@ class ChunkFormat:
         addresses[is_outside] = 0
         return addresses.reshape(len(blocks), -1).take(self._payload_order, axis=1)
 
-    def slots(self, staging_address: int, count: int) -> Words:
-        return staging_address + np.arange(count, dtype=np.uint64) * self.object_bytes
+    def addresses(self, staging_address: int, slots: Sequence[int]) -> Words:
+        return staging_address + np.array(slots, np.uint64) * self.object_bytes
 
-    def free_slots(self, busy: Iterable[tuple[int, int]]) -> list[int]:
-        """Those that miss the objects in staging, given by offset and size, of any shard."""
+    def free_slots(
+        self, staging_bytes: int, parts: int, busy: Iterable[tuple[int, int]]
+    ) -> list[int]:
+        """At most one such part of staging. `busy` has each object's offset and size there."""
         taken = {slot for each in busy for slot in slots_under(*each, self.object_bytes)}
-        return [slot for slot in range(self.batch_chunks) if slot not in taken]
+        count = staging_bytes // self.object_bytes
+        return [slot for slot in range(count) if slot not in taken][: max(1, count // parts)]
 
     def plan_load(self, keys: Sequence[str], objects: Words, blocks: Blocks, sums: Words) -> Copy:
         copy = self._plan(device.LOAD, keys, objects, blocks)

@@ -12,7 +12,6 @@ from vllm_kvpool import metrics
 from vllm_kvpool.device import Copy, StartCopy, Words
 from vllm_kvpool.metrics import Counters
 from vllm_kvpool.pool import wire
-from vllm_kvpool.worker import chunk_format
 from vllm_kvpool.worker.chunk_format import Trailers
 from vllm_kvpool.worker.layerwise import Gates
 from vllm_kvpool.worker.pinned import PinnedSegment, PinnedSession
@@ -26,6 +25,8 @@ _HEAD_PARTS = 6
 _LONG_LOAD_CHUNKS = 192
 # About 15 ms of the master's time.
 _MOST_KEYS_TO_LOCATE = 4096
+# More than the server moves at once, so that none of its clients waits for this thread.
+_MAX_GETS = 7
 _FAR_SOURCES = {wire.ELSEWHERE: metrics.REMOTE, wire.ON_DISK: metrics.SSD}
 
 
@@ -163,7 +164,7 @@ class Intake:
     def _fetched(self, wanted: Wanted) -> Iterator[_Batch]:
         keys, waiting = wanted.keys, wanted.to_fetch
         while waiting or self._gets:
-            may_start = waiting and len(self._gets) < wire.MAX_TRANSFERS
+            may_start = waiting and len(self._gets) < _MAX_GETS
             if may_start and (free := self._free_slots(wanted)):
                 chunks, waiting = waiting[: len(free)], waiting[len(free) :]
                 # Asked for a key twice, Mooncake 0.3.13 fills one buffer and reports both.
@@ -179,22 +180,23 @@ class Intake:
         (wanted, chunks, slots), arrived = self._gets.popleft(), self._session.finish()
         self._counters.add(batch_gets=1, chunks_fetched=sum(arrived))
         slots = dict(itertools.compress(slots.items(), arrived))
-        in_slots = np.array([slots.get(wanted.keys[chunk], -1) for chunk in chunks])
-        addresses = wanted.format.slots(self._session.staging_address, wanted.format.batch_chunks)
-        batch = _Batch(wanted, np.array(chunks), addresses[in_slots])
-        wanted.fates[batch.chunks[in_slots < 0]] = MISSING
-        return batch.only(in_slots >= 0)
+        has_arrived = np.array([wanted.keys[chunk] in slots for chunk in chunks])
+        in_slots = [slots.get(wanted.keys[chunk], 0) for chunk in chunks]
+        objects = wanted.format.addresses(self._session.staging_address, in_slots)
+        batch = _Batch(wanted, np.array(chunks), objects)
+        wanted.fates[batch.chunks[~has_arrived]] = MISSING
+        return batch.only(has_arrived)
 
     def _free_slots(self, wanted: Wanted) -> list[int]:
         """For one get, beside the others and the batch that is being copied."""
-        size = wanted.format.object_bytes
+        size, staging_bytes = wanted.format.object_bytes, self._session.staging_bytes
         busy = [(slot * size, size) for get in self._gets for slot in get.slots.values()]
         if self._copying is not None:
             batch = self._copying[0]
             offsets = (at - self._session.staging_address for at in batch.objects.tolist())
             size = batch.wanted.format.object_bytes
-            busy += [(at, size) for at in offsets if 0 <= at < chunk_format.STAGING_BYTES]
-        return wanted.format.free_slots(busy)[: wanted.format.transfer_chunks]
+            busy += [(at, size) for at in offsets if 0 <= at < staging_bytes]
+        return wanted.format.free_slots(staging_bytes, _MAX_GETS + 1, busy)
 
 
 def _growing(wanted: Wanted) -> Iterator[int]:

@@ -40,6 +40,7 @@ class _Queued(NamedTuple):
 
 class Loader(Mover):
     purpose = "loads"
+    _staging_batches = 2  # TCP is quick only with much under way.
     model_is_idle = True
     """Set by the model's thread at each step, and read before each batch."""
     _segment: PinnedSegment | None = None

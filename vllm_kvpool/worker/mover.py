@@ -13,6 +13,7 @@ from vllm_kvpool.errors import PoolError
 from vllm_kvpool.log import logger
 from vllm_kvpool.metrics import Counters
 from vllm_kvpool.pool.link import Link
+from vllm_kvpool.worker import chunk_format
 from vllm_kvpool.worker.pinned import PinnedSession
 from vllm_kvpool.worker.shard import Shard
 
@@ -31,6 +32,7 @@ class Mover:
     """Only its lane's thread touches the stream and the link."""
 
     purpose: str
+    _staging_batches = 1
 
     def __init__(
         self,
@@ -60,7 +62,8 @@ class Mover:
         return self._link.is_up
 
     def _open_session(self) -> PinnedSession:
-        return PinnedSession(self._settings.master_server_address, self._device, self._stream)
+        size = self._staging_batches * chunk_format.STAGING_BYTES
+        return PinnedSession(self._settings.master_server_address, size, self._device, self._stream)
 
     def _await_model(self, marker: object) -> bool:
         """Waits here and not on the device, where a queued copy could not be taken back."""

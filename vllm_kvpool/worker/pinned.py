@@ -12,7 +12,6 @@ from vllm_kvpool.log import logger
 from vllm_kvpool.pool.client import Session
 from vllm_kvpool.pool.directory import ServerFiles
 from vllm_kvpool.pool.memory import Mapping, populate
-from vllm_kvpool.worker import chunk_format
 
 # Pinning takes up to half a second per GiB, and a load waits for the slab in hand.
 _SLAB_BYTES = 32 << 20
@@ -26,10 +25,12 @@ def _pin(device: Device, address: int, size: int) -> bool:
 class PinnedSession(Session):
     """A session with pinned staging."""
 
-    def __init__(self, master_address: str | None, device: Device, stream: CopyStream) -> None:
-        super().__init__(ServerFiles(master_address), chunk_format.STAGING_BYTES)
+    def __init__(
+        self, master_address: str | None, staging_bytes: int, device: Device, stream: CopyStream
+    ) -> None:
+        super().__init__(ServerFiles(master_address), staging_bytes)
         self.probe()  # Before the pinning, which holds up the model's own calls to the driver.
-        if not _pin(device, self.staging_address, chunk_format.STAGING_BYTES):
+        if not _pin(device, self.staging_address, staging_bytes):
             self.close()
             raise PoolError("the device refused to pin staging memory")
         self._resources.callback(device.unpin, self.staging_address)

@@ -12,7 +12,6 @@ from vllm_kvpool import metrics
 from vllm_kvpool.device import Words
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.jobs import Span
-from vllm_kvpool.pool.wire import MAX_TRANSFERS
 from vllm_kvpool.worker import chunk_format
 from vllm_kvpool.worker.chunk_format import Blocks, ChunkFormat
 from vllm_kvpool.worker.mover import Mover, skipped
@@ -23,6 +22,8 @@ from vllm_kvpool.worker.shard import Shard
 _RETRY_SECONDS = 12.0
 # Decoding keeps the model's thread busy, and copies planned back to back would hold it up.
 _PAUSE_SECONDS = 0.005
+# With the batch that is being copied.
+_MAX_PUTS = 4
 
 
 class _Unsaved(NamedTuple):
@@ -128,15 +129,15 @@ class Saver(Mover):
         after_staging: Callable[[int], None],
     ) -> None:
         """Put the chunks, removing each from `unsaved` as it lands or is left to wait."""
-        addresses = shape.slots(session.staging_address, shape.batch_chunks)
         size, waiting = shape.object_bytes, list(unsaved)
         puts: deque[dict[str, _Staged]] = deque()
         while True:
-            may_start = waiting and len(puts) < MAX_TRANSFERS
+            may_start = waiting and len(puts) < _MAX_PUTS
             if may_start and (free := self._free_slots(shape, *puts)[: len(waiting)]):
                 keys, waiting = waiting[: len(free)], waiting[len(free) :]
                 self._give_way()
-                self._stage(shape, {key: unsaved[key] for key in keys}, addresses[free], blocks)
+                objects = shape.addresses(session.staging_address, free)
+                self._stage(shape, {key: unsaved[key] for key in keys}, objects, blocks)
                 give_up_at = time.monotonic() + _RETRY_SECONDS
                 puts.append(
                     {
@@ -165,8 +166,9 @@ class Saver(Mover):
 
     def _free_slots(self, shape: ChunkFormat, *batches: dict[str, _Staged]) -> list[int]:
         """For one put."""
-        busy = (each for batch in (self._refused, *batches) for each in batch.values())
-        return shape.free_slots((x.slot * x.size, x.size) for x in busy)[: shape.transfer_chunks]
+        staged = (each for batch in (self._refused, *batches) for each in batch.values())
+        busy = ((each.slot * each.size, each.size) for each in staged)
+        return shape.free_slots(chunk_format.STAGING_BYTES, _MAX_PUTS, busy)
 
     def _keep(self, refused: dict[str, _Staged], size: int) -> list[str]:
         """For another try, in up to half of staging. Returns those that do not fit."""
