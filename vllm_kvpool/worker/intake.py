@@ -26,7 +26,7 @@ _LONG_LOAD_CHUNKS = 192
 # About 15 ms of the master's time.
 _MOST_KEYS_TO_LOCATE = 4096
 # More than the server moves at once, so that none of its clients waits for this thread.
-_MAX_GETS = 7
+_MAX_GETS = 6
 _FAR_SOURCES = {wire.ELSEWHERE: metrics.REMOTE, wire.ON_DISK: metrics.SSD}
 
 
