@@ -52,8 +52,8 @@ def _deployment(
         yield Urls(prefill, decode, proxy.url)
 
 
-def _first_token_ms(url: str, tokens: int, seed: int | None = None) -> float:
-    prompt = random.Random(seed).choices(range(100, 100_000), k=tokens)
+def _first_token_ms(url: str, tokens: int) -> float:
+    prompt = random.choices(range(100, 100_000), k=tokens)
     body = json.dumps({"prompt": prompt, "max_tokens": 1, "temperature": 0})
     began = time.perf_counter()
     headers = {"content-type": "application/json"}
@@ -61,22 +61,21 @@ def _first_token_ms(url: str, tokens: int, seed: int | None = None) -> float:
     return (time.perf_counter() - began) * 1000
 
 
-def _median_ms(url: str, tokens: int, repeats: int, seed: int | None = None) -> float:
+def _median_ms(url: str, tokens: int, repeats: int) -> float:
     samples = []
     for _ in range(_WARM_UPS + repeats):
         time.sleep(1)  # Until the last request's save has ended.
-        samples.append(_first_token_ms(url, tokens, seed))
+        samples.append(_first_token_ms(url, tokens))
     return statistics.median(samples[_WARM_UPS:])
 
 
 def _report(name: str, urls: Urls, tokens: int, repeats: int) -> None:
     recompute = _median_ms(urls.decode, tokens, repeats)
-    cached = _median_ms(urls.decode, tokens, repeats, seed=0)
     before = counts(urls.decode)
     proxied = _median_ms(urls.proxy, tokens, repeats)
     hits = (counts(urls.decode) - before)["external_prefix_cache_hits"]
     share = hits / (_WARM_UPS + repeats) / tokens
-    row = " | ".join(f"{ms:.0f}" for ms in (cached, recompute, proxied, proxied - recompute))
+    row = " | ".join(f"{ms:.0f}" for ms in (recompute, proxied, proxied - recompute))
     print(f"| {name} | {row} | {share:.1%} |", flush=True)
 
 
@@ -107,8 +106,7 @@ def main() -> None:
     tokens, folder = arguments.tokens, Path(tempfile.mkdtemp(prefix="kvpool-hand-off-"))
     geometry.save_model(folder / "model")
     print(f"Logs are in {folder}\n")
-    print("| First token, ms | In decode's own cache | Recomputed | Handed off | Added | Loaded |")
-    print("|---" * 6 + "|")
+    print("| First token, ms | Recomputed | Handed off | Added | Loaded |\n|---|---|---|---|---|")
     with our_pool(folder / "pool"), _deployment(folder, "KVPoolConnector", {}, tokens) as urls:
         _report("KVPoolConnector", urls, tokens, arguments.repeats)
         save = _mean_ms(urls.prefill, "kvpool_save_seconds")
