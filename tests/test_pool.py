@@ -81,6 +81,7 @@ def test_engines_that_start_together_start_one_pool():
     (pid,) = {int(engine.communicate(timeout=60)[0]) for engine in engines}
     assert psutil.Process(pid) not in psutil.Process().children(recursive=True)
     assert "--idle-timeout=600" in psutil.Process(pid).cmdline()
+    assert "non_temporal" in psutil.Process(pid).environ()["GLIBC_TUNABLES"]
 
 
 def test_a_pool_goes_away_after_its_last_engine_even_a_killed_one(pool_dir):
