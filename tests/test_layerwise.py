@@ -1,6 +1,7 @@
 """`use_layerwise`: the forward pass runs while its later layers are still on their way."""
 
 import threading
+import time
 
 import pytest
 import torch
@@ -69,6 +70,13 @@ def test_small_layers_share_a_stage(deep_loader, monkeypatch, least_layers, stag
     least = rig.format.payload_bytes * least_layers // 32
     monkeypatch.setattr("vllm_kvpool.worker.stages._MIN_STAGE_BYTES", least)
     assert rig.run(prompt(CHUNK + 1)).computed == 1 and rig.stages == [stages]
+
+
+def test_the_forward_pass_waits_for_a_load_of_one_stage(deep_loader, monkeypatch):
+    rig, stream = deep_loader, deep_loader.runner._loader._stream
+    monkeypatch.setattr("vllm_kvpool.worker.stages._MIN_STAGE_BYTES", 1 << 30)
+    stream.start = lambda *arguments, start=stream.start: (time.sleep(0.3), start(*arguments))[1]
+    assert rig.run(prompt(CHUNK + 1)).computed == 1 and rig.stages == [[32]]
 
 
 def test_only_the_first_and_last_stages_are_small(deep_loader):

@@ -197,7 +197,7 @@ class Schedule:
             "scheduler.lookup._DEADLINE_SECONDS": 1e9,
             "scheduler.hits._FRESH_SECONDS": self.random.choice([-1, 1e9]),
             "scheduler.hits._RENEW_SECONDS": self.random.choice([-1, 1e9, 1e9]),
-            "worker.stages._MIN_STAGE_BYTES": 0,
+            "worker.stages._MIN_STAGE_BYTES": self.random.choice([0, 0, 1 << 30]),
             "worker.intake.copy_in_turn": copy_in_turn,
             "worker.layerwise.Future": SteppedFuture,
             "worker.open_loads.wait": wait,

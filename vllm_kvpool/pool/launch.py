@@ -17,7 +17,7 @@ from vllm_kvpool.pool.network import own_address_toward
 EXIT_BAD_SETUP = 2
 IDLE_SECONDS = 600
 _START_SECONDS = 60
-# A put is one memcpy, which is a third quicker past the CPU's cache. Only read at a start.
+# A put is one memcpy, which is up to a third quicker past the CPU's cache. Only read at a start.
 _STREAMING_COPIES = {"GLIBC_TUNABLES": "glibc.cpu.x86_non_temporal_threshold=0x100000"}
 
 
