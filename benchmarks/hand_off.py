@@ -75,8 +75,8 @@ def _report(name: str, urls: Urls, tokens: int, repeats: int) -> None:
     proxied = _median_ms(urls.proxy, tokens, repeats)
     hits = (counts(urls.decode) - before)["external_prefix_cache_hits"]
     share = hits / (_WARM_UPS + repeats) / tokens
-    row = " | ".join(f"{ms:.0f}" for ms in (recompute, proxied, proxied - recompute))
-    print(f"| {name} | {row} | {share:.1%} |", flush=True)
+    row = f"{recompute:.0f} | {proxied:.0f} | {proxied - recompute:.0f} | {share:.1%}"
+    print(f"| {name} | {row} |", flush=True)
 
 
 def _mean_ms(url: str, histogram: str) -> float:
