@@ -107,13 +107,7 @@ class CudaStream:
             is_alone = (model_is_idle and not stages) or 2 * by_dma[part].sum() >= len(runs[part])
             return _PROGRAMS_ALONE if is_alone else _programs_beside_model(runs[part])
 
-        def queue(first: int, end: int, programs: int, link: torch.cuda.Stream) -> None:
-            if len(large := copy.runs[first:end][by_dma[first:end]]):
-                dma.start(Copy(large, copy.pages), edges, link.cuda_stream)
-                if link is not slot.stream:
-                    slot.stream.wait_stream(link)
-            slot.launch_next(programs)
-
+        link = self._stage_link if stages else slot.stream
         launches = [(part.start, part.stop, programs_for(part)) for part in parts]
         table[first_launch:] = np.ravel(launches)
         done = torch.cuda.Event(blocking=not (model_is_idle or stages))  # Spinning notices sooner.
@@ -122,12 +116,15 @@ class CudaStream:
             slot.upload(len(table), first_launch)
             if stages and link_is_busy:
                 slot.stream.wait_stream(last.stream)
-                self._stage_link.wait_stream(last.stream)
-            for stage, launch in zip(stages, launches, strict=bool(stages)):
-                queue(*launch, self._stage_link)
-                stage.on_queued(slot.stream.record_event())
-            if not stages:
-                queue(*launches[0], slot.stream)
+                link.wait_stream(last.stream)
+            for index, (first, end, programs) in enumerate(launches):
+                if len(large := copy.runs[first:end][by_dma[first:end]]):
+                    dma.start(Copy(large, copy.pages), edges, link.cuda_stream)
+                    if link is not slot.stream:
+                        slot.stream.wait_stream(link)
+                slot.launch_next(programs)
+                if stages:
+                    stages[index].on_queued(slot.stream.record_event())
             slot.download(run_words)
             done.record()
 

@@ -59,4 +59,4 @@ class Hooks:
         if heedless := [name for name in self._hooked if name not in (reached or ())]:
             logger.warning("KV pool: %s did not wait, and is loaded ahead from now on.", heedless)
             self._hooked = [name for name in self._hooked if name not in heedless]
-        return not heedless
+        return gates.markers.keys().isdisjoint(heedless)

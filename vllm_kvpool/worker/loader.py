@@ -89,9 +89,10 @@ class Loader(Mover):
             room -= size
         return batches
 
-    def bytes_of(self, load: Load) -> float:
+    def bytes_of(self, *loads: Load) -> float:
         return sum(
             count_tokens(each.own(load.spans)) * each.format.payload_bytes / each.format.chunk_size
+            for load in loads
             for each in self._shards
         )
 
@@ -106,7 +107,7 @@ class Loader(Mover):
         if not self.is_up:
             return skipped()
         submitted = time.perf_counter()
-        is_short = sum(map(self.bytes_of, loads)) <= _SHORT_BYTES
+        is_short = self.bytes_of(*loads) <= _SHORT_BYTES
 
         def load() -> Loaded | None:
             if submitted > self._idle_since:

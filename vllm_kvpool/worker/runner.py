@@ -158,7 +158,7 @@ class Runner:
             if self._plan.only_loads_wait and self._steps_until_heard <= 0:
                 self._loads.await_one(_IDLE_WAIT_SECONDS)
         elif loads:
-            has_stages = stages.are_worthwhile(sum(map(self._loader.bytes_of, loads)))
+            has_stages = stages.are_worthwhile(self._loader.bytes_of(*loads))
             gates = self.hooks.make_gates(has_stages) if hooks_will_run else None
             self._step_loads.add(loads, outcome := self._load(loads, gates))
             if gates is None:

@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -12,7 +12,6 @@ from vllm_kvpool import metrics
 from vllm_kvpool.device import Words
 from vllm_kvpool.errors import PoolError
 from vllm_kvpool.jobs import Span
-from vllm_kvpool.worker import chunk_format
 from vllm_kvpool.worker.chunk_format import Blocks, ChunkFormat
 from vllm_kvpool.worker.mover import Mover, skipped
 from vllm_kvpool.worker.pinned import PinnedSession
@@ -133,7 +132,7 @@ class Saver(Mover):
         puts: deque[dict[str, _Staged]] = deque()
         while True:
             may_start = waiting and len(puts) < _MAX_PUTS
-            if may_start and (free := self._free_slots(shape, *puts)[: len(waiting)]):
+            if may_start and (free := self._free_slots(session, shape, puts)[: len(waiting)]):
                 keys, waiting = waiting[: len(free)], waiting[len(free) :]
                 self._give_way()
                 objects = shape.addresses(session.staging_address, free)
@@ -149,7 +148,7 @@ class Saver(Mover):
                 session.start("put", keys, size, free)
             elif puts:
                 batch = puts.popleft()
-                lost = self._keep(self._count_landed(batch, session.finish()), size)
+                lost = self._keep(session, self._count_landed(batch, session.finish()), size)
                 for key in batch.keys() - lost:
                     del unsaved[key]
                 if lost:
@@ -164,16 +163,18 @@ class Saver(Mover):
             time.sleep(_PAUSE_SECONDS)
             self._paused_seconds += time.perf_counter() - began
 
-    def _free_slots(self, shape: ChunkFormat, *batches: dict[str, _Staged]) -> list[int]:
+    def _free_slots(
+        self, session: PinnedSession, shape: ChunkFormat, batches: Iterable[dict[str, _Staged]]
+    ) -> list[int]:
         """For one put."""
         staged = (each for batch in (self._refused, *batches) for each in batch.values())
         busy = ((each.slot * each.size, each.size) for each in staged)
-        return shape.free_slots(chunk_format.STAGING_BYTES, _MAX_PUTS, busy)
+        return shape.free_slots(session.staging_bytes, _MAX_PUTS, busy)
 
-    def _keep(self, refused: dict[str, _Staged], size: int) -> list[str]:
+    def _keep(self, session: PinnedSession, refused: dict[str, _Staged], size: int) -> list[str]:
         """For another try, in up to half of staging. Returns those that do not fit."""
         waiting_bytes = sum(each.size for each in self._refused.values())
-        room = (chunk_format.STAGING_BYTES // 2 - waiting_bytes) // size
+        room = (session.staging_bytes // 2 - waiting_bytes) // size
         self._refused.update(itertools.islice(refused.items(), room))
         return list(refused)[room:]
 

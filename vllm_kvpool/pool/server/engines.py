@@ -32,7 +32,6 @@ class _Caller:
         self._store = store
         self._roster = roster
         self._engine: Engine | None = None
-        self._last_keys: list[str] = []
 
     def introduce(self, description: object) -> None:
         self.leave()
@@ -43,9 +42,7 @@ class _Caller:
         if (engine := self._engine) and keys and keys[0].startswith(engine.namespace):
             engine.keys_asked += len(keys)
             engine.keys_found += sum(found)
-            if all(found) or keys != self._last_keys:  # Or it is a hand-off's polling.
-                self._store.places.foresee(list(itertools.compress(keys, found)))
-            self._last_keys = keys
+            self._store.places.foresee(list(itertools.compress(keys, found)))
         return found
 
     def count_misses(self, keys: int) -> None:

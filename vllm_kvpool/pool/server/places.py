@@ -43,21 +43,28 @@ class Places:
         foreseen, fresh_until = self._foreseen, time.monotonic() + _FRESH_SECONDS
 
         def ask() -> None:
-            if time.monotonic() < fresh_until:
+            # A hand-off looks the same keys up many times over.
+            known = self._known(keys, fresh_until - _FRESH_SECONDS / 2)
+            unknown = [key for key in keys if key not in known]
+            if unknown and time.monotonic() < fresh_until:
                 with suppress(PoolError):
-                    foreseen.append((fresh_until, self._ask(keys[:_FORESEEN_KEYS])))
+                    foreseen.append((fresh_until, self._ask(unknown)))
 
-        if keys:
+        if keys := keys[:_FORESEEN_KEYS]:
             self._lane.submit(ask)
 
     def of(self, keys: list[str]) -> dict[str, Place]:
         """Those of the keys that exist."""
-        places: dict[str, Place] = {}
-        for fresh_until, known in self._foreseen.copy():
-            if time.monotonic() < fresh_until:
-                places |= {key: known[key] for key in known.keys() & keys}
+        places = self._known(keys, time.monotonic())
         unknown = [key for key in keys if key not in places]
         return places | self._ask(unknown) if unknown else places
+
+    def _known(self, keys: list[str], at: float) -> dict[str, Place]:
+        places: dict[str, Place] = {}
+        for fresh_until, known in self._foreseen.copy():
+            if at < fresh_until:
+                places |= {key: known[key] for key in known.keys() & keys}
+        return places
 
     def _ask(self, keys: list[str]) -> dict[str, Place]:
         return {key: self._place(found) for key, found in self._client.replicas(keys).items()}
