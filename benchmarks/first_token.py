@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from benchmarks import geometry
 from benchmarks.engine import CPU_ENVIRONMENT, Engine, Setup, connector, side_by_side
+from benchmarks.loopback import Move, bare_mooncake, plain_sockets
 from benchmarks.pools import master_of, our_pool, peer_pool, peer_tuning
 
 type Row = dict[int, float]
@@ -25,6 +26,8 @@ _STEADY_TOKENS = 4096
 _GRAPH_SIZES = [1 << power for power in range(11)]
 _OURS = "KVPoolConnector"
 _PEER = "MooncakeStoreConnector"
+_BARE_MOONCAKE = "The bytes alone, by Mooncake"
+_PLAIN_SOCKETS = "The bytes alone, by plain sockets"
 
 
 class Trial(NamedTuple):
@@ -124,6 +127,11 @@ class FirstToken:
         engine.call("clear_gpu_cache")  # Which also lets its saves end before the next one's turn.
         return milliseconds
 
+    def _bound(self, move: Move, new_tokens: int, length: int, run: int) -> float:
+        began = time.perf_counter()
+        move(self._hit_tokens(new_tokens, length) * self._token_bytes)
+        return (time.perf_counter() - began) * 1000
+
     def _peer(self, name: str, engine: Engine) -> dict[str, Hit]:
         self._save_prompts(engine)
         return {name: partial(self._load, engine)}
@@ -183,7 +191,8 @@ class FirstToken:
     def run_over_tcp(self) -> None:
         """Ours gives no memory here, and reads from the tuned peer's owners."""
         tuning = peer_tuning(self._trial.has_gpu)
-        with peer_pool(self._folder / "tuned", 2 * self._host_bytes, tuning) as environment:
+        most_bytes = max(self._trial.lengths) * self._token_bytes
+        with peer_pool(self._folder / "tuned", 3 * self._host_bytes, tuning) as environment:
             cluster = {"master_server_address": master_of(environment)}
             with (
                 our_pool(self._folder / "member", 0, **cluster),
@@ -191,9 +200,14 @@ class FirstToken:
                     peer_tuned=(connector(_PEER, lookup_rpc_port=2), environment),
                     ours_tcp=(connector(_OURS, read_in_place=False, **cluster), {}),
                 ) as (tuned, ours),
+                bare_mooncake(master_of(environment), most_bytes) as by_mooncake,
+                plain_sockets(most_bytes) as by_sockets,
             ):
                 hits = self._peer(f"{_PEER}, tuned", tuned)
-                self._measure_hits(hits | self._ours(f"{_OURS}, over TCP", ours))
+                hits |= self._ours(f"{_OURS}, over TCP", ours)
+                hits[_BARE_MOONCAKE] = partial(self._bound, by_mooncake)
+                hits[_PLAIN_SOCKETS] = partial(self._bound, by_sockets)
+                self._measure_hits(hits)
 
     def run_untuned_peer(self) -> None:
         with (
@@ -207,4 +221,5 @@ class FirstToken:
         rows = dict(self.milliseconds[new_tokens])
         if (floor := rows.pop(LOCAL_HIT, None)) is None:
             return {}
-        return {name: {n: row[n] - floor[n] for n in row} for name, row in rows.items()}
+        hits = (name for name in rows if name not in (_BARE_MOONCAKE, _PLAIN_SOCKETS))
+        return {name: {n: ms - floor[n] for n, ms in rows[name].items()} for name in hits}

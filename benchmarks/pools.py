@@ -23,7 +23,7 @@ PEER_TUNING = {
     "MC_NUM_TCP_IO_THREADS": "7",
 }
 # Mooncake reads from several owners in parallel, and from one at about a quarter of that rate.
-_OWNERS = min(4, max(1, len(os.sched_getaffinity(0)) // 4))
+OWNERS = min(4, max(1, len(os.sched_getaffinity(0)) // 4))
 _OWNER = """
 import sys, time
 from vllm_kvpool.pool.server.mooncake_wheel import import_store
@@ -82,10 +82,10 @@ def peer_pool(folder: Path, size: int, environment: dict[str, str]) -> Iterator[
         "global_segment_size": 0,
     }
     (folder / "mooncake.json").write_text(json.dumps(settings))
-    owner = [sys.executable, "-c", _OWNER, address, str(size // _OWNERS)]
+    owner = [sys.executable, "-c", _OWNER, address, str(size // OWNERS)]
     with ExitStack() as stack:
         stack.enter_context(running(master, folder / "master.log", {}))
-        for log in (folder / f"owner-{index}.log" for index in range(_OWNERS)):
+        for log in (folder / f"owner-{index}.log" for index in range(OWNERS)):
             process = stack.enter_context(running(owner, log, environment))
             while "mounted\n" not in log.read_text(errors="replace"):
                 assert process.poll() is None, log.read_text(errors="replace")

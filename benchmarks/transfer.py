@@ -1,29 +1,21 @@
 """The link's ceiling, and the worker's rates and memory, with no engine on the card."""
 
-import operator
 import random
-import socket
 import statistics
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
-from functools import partial
 from pathlib import Path
 
 import psutil
 import torch
 
 from benchmarks import geometry
-from benchmarks.pools import PEER_TUNING, master_of, our_pool, peer_pool
-from vllm_kvpool.config import ConnectorSettings, PoolSettings
+from benchmarks.pools import our_pool
+from vllm_kvpool.config import ConnectorSettings
 from vllm_kvpool.device import open_device
 from vllm_kvpool.jobs import Load, Span
 from vllm_kvpool.keys.token_database import default_chunk_size
 from vllm_kvpool.metrics import Counters
-from vllm_kvpool.pool.directory import resolve_address
-from vllm_kvpool.pool.network import LOOPBACK
-from vllm_kvpool.pool.server.mooncake_client import OK, MooncakeClient
 from vllm_kvpool.worker import PageLayout
 from vllm_kvpool.worker.chunk_format import ChunkFormat
 from vllm_kvpool.worker.loader import Loader
@@ -50,45 +42,8 @@ def pinned_copy_rate() -> float:
     return _rate(lambda _: gpu.copy_(host))
 
 
-def loopback_rate(connections: int) -> float:
-    source, target = (
-        torch.ones(connections, _BYTES // connections, dtype=torch.uint8) for _ in "st"
-    )
-    with ExitStack() as stack:
-        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        calls: list[Callable[[], object]] = []
-        for sent, received in zip(source.numpy(), target.numpy(), strict=True):
-            sender = stack.enter_context(socket.create_connection(listener.getsockname()))
-            receiver = stack.enter_context(listener.accept()[0])
-            calls.append(partial(sender.sendall, sent))
-            calls.append(partial(receiver.recv_into, received, 0, socket.MSG_WAITALL))
-        threads = stack.enter_context(ThreadPoolExecutor(len(calls)))
-        return _rate(lambda _: list(threads.map(operator.call, calls)))
-
-
-def bare_mooncake_rate(folder: Path, clients: int = 4, object_bytes: int = 8 << 20) -> float:
-    """From the tuned peer's owners into host memory, with one call for each client."""
-    buffers = torch.ones(_BYTES, dtype=torch.uint8).view(clients, -1, object_bytes)
-    addresses = [[each.data_ptr() for each in buffer] for buffer in buffers]
-    keys = [[str(address) for address in share] for share in addresses]
-    with peer_pool(folder, 2 * _BYTES, PEER_TUNING) as environment, ExitStack() as stack:
-        master = resolve_address(master_of(environment))
-        join = partial(MooncakeClient, PoolSettings(), LOOPBACK, master)
-        joined = [stack.enter_context(closing(join())) for _ in range(clients)]
-        threads = stack.enter_context(ThreadPoolExecutor(clients))
-
-        def on_all(move: Callable[..., list[int]], success: int) -> None:
-            results = threads.map(move, joined, keys, addresses, [object_bytes] * clients)
-            assert {result for share in results for result in share} == {success}
-
-        on_all(MooncakeClient.put, OK)
-        return _rate(lambda _: on_all(MooncakeClient.get, object_bytes))
-
-
 def measure(folder: Path) -> dict[str, float]:
     figures = {"Pinned copy to the GPU, GB/s": pinned_copy_rate()}
-    figures["Plain sockets over loopback, GB/s"] = max(map(loopback_rate, (4, 8, 16)))
-    figures["Bare Mooncake over loopback, GB/s"] = bare_mooncake_rate(folder / "bare")
     blocks = _TOKENS // geometry.BLOCK_SIZE
     shape = (
         geometry.LAYERS,
