@@ -154,6 +154,14 @@ def test_a_layer_that_stops_waiting_costs_one_recompute(make_rig, make_loader, l
     assert rig.run(prompt(300, 1)).computed == 300 - 256 and rig.stages[-1] == [4, 4, 4]
 
 
+def test_a_layer_that_stops_waiting_spoils_no_load_of_one_stage(make_rig, make_loader, monkeypatch):
+    make_rig().run(prompt(300))
+    rig = make_loader()
+    monkeypatch.setattr("vllm_kvpool.worker.stages._MIN_STAGE_BYTES", 1 << 30)
+    rig.unhooked_layers.add(LAYERS[2])
+    assert rig.run(prompt(300)).computed == 300 - 256
+
+
 def test_the_forward_pass_reads_no_corrupt_byte_and_its_step_is_redone(make_rig, make_loader):
     make_rig().run(prompt(200))
     rig, has_nan = make_loader(), []

@@ -15,6 +15,7 @@ from tests.support.checkpoints import prompt
 from tests.support.modes import both_modes
 from tests.support.rig import CHUNK
 from vllm_kvpool.errors import PoolError
+from vllm_kvpool.pool import wire
 from vllm_kvpool.pool.client import Session
 from vllm_kvpool.worker import chunk_format
 from vllm_kvpool.worker.pinned import PinnedSession
@@ -179,6 +180,43 @@ def test_batches_are_fetched_while_the_last_is_still_being_copied(
     assert rig.run(prompt(1000)).computed == 40
     assert gets_meanwhile == [1] * 7 + [0]
     assert under_way == [4] * 5 + [3, 2, 1]
+
+
+def test_gets_begin_before_the_rest_is_located_at_once(make_rig, monkeypatch):
+    producer, calls = make_rig(), []
+    producer.run(prompt(1000))
+    monkeypatch.setattr(chunk_format, "STAGING_BYTES", 4 * producer.object_bytes)
+    rig, send = make_rig(role="kv_consumer", read_in_place=False), Session._send
+
+    def watched_send(session, operation, *arguments):
+        if operation in ("locate", "get"):
+            calls.append((operation, len(arguments[0]), session.transfers))
+        send(session, operation, *arguments)
+
+    monkeypatch.setattr(Session, "_send", watched_send)
+    assert rig.run(prompt(1000)).computed == 40
+    assert [call for call in calls if call[0] == "locate"] == [("locate", 4, 0), ("locate", 11, 4)]
+    assert max(under_way for _, _, under_way in calls) == 6
+
+
+def test_a_far_head_leaves_the_rest_in_batches(make_rig, monkeypatch):
+    producer = make_rig()
+    producer.run(prompt(1000))
+    monkeypatch.setattr(chunk_format, "STAGING_BYTES", 4 * producer.object_bytes)
+    rig, locate, chunks = make_rig(role="kv_consumer", load_async=True), Session.locate, []
+    rig.runner._loader.await_pinning()
+    head, start = rig.keys(prompt(1000))[0], rig.runner._loader._stream.start
+
+    def locate_the_head_elsewhere(session, keys, size):
+        offsets = zip(keys, locate(session, keys, size), strict=True)
+        return [wire.ELSEWHERE if key == head else offset for key, offset in offsets]
+
+    monkeypatch.setattr(Session, "locate", locate_the_head_elsewhere)
+    rig.runner._loader._stream.start = lambda copy, *rest: (
+        chunks.append(len(copy.pages) // 6),
+        start(copy, *rest),
+    )[1]
+    assert rig.run(prompt(1000)).computed == 40 and chunks == [3, 4, 4, 3, 1]
 
 
 def test_an_idle_engine_waits_for_a_load_and_does_not_spin(make_rig, monkeypatch):

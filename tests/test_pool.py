@@ -319,6 +319,27 @@ def test_an_engine_says_which_of_its_settings_a_running_server_lacks(tmp_path, l
     assert "pool size is not used" in log.text and "ssd is not used" in log.text
 
 
+def test_polling_for_keys_locates_each_of_them_once(pool_dir, tmp_path):
+    patch = f"""
+        from vllm_kvpool.pool.server import mooncake_client as m, places
+        places._FRESH_SECONDS, replicas = 600, m.MooncakeClient.replicas
+        def noted_replicas(client, keys):
+            with open({str(tmp_path / "asked")!r}, "a") as file:
+                print(*keys, file=file)
+            return replicas(client, keys)
+        m.MooncakeClient.replicas = noted_replicas
+    """
+    pools.serve(patch=patch)
+    with pools.connect(staging_bytes=1 << 20) as session:
+        session.introduce({"models": [], "cache_prefix": "", "namespace": "k", "facts": {}})
+        for key in (keys := ["k1", "k2", "k3"]):
+            assert session.put([key], 4096) == [True]
+            for _ in range(3):
+                session.exists(keys)
+    pools.wait_until(lambda: "k3" in (tmp_path / "asked").read_text())
+    assert (tmp_path / "asked").read_text().split()[1:] == keys  # After the probe at its start.
+
+
 def test_transfers_overlap_and_are_answered_in_order(pool_dir):
     """The first get goes on only once the second has ended."""
     patch = """

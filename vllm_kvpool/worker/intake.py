@@ -41,6 +41,11 @@ class _Batch(NamedTuple):
         part = _Batch(self.wanted, self.chunks[chosen], self.objects[chosen])
         return [part] if chosen.any() else []
 
+    def split(self) -> Iterator["_Batch"]:
+        most = self.wanted.format.batch_chunks
+        for part in (slice(first, first + most) for first in range(0, len(self.chunks), most)):
+            yield _Batch(self.wanted, self.chunks[part], self.objects[part])
+
     def plan(self) -> tuple[Copy, Trailers]:
         wanted, chunks, objects = self
         keys, trailers = [wanted.keys[c] for c in chunks], wanted.format.read_trailers(objects)
@@ -75,8 +80,8 @@ class Intake:
 
     def run(self, shards: list[Wanted], before_batch: Callable[[], object]) -> None:
         """`before_batch` may `settle`, and then use the stream and staging."""
-        in_place = (batch for each in shards for batch in self._in_place(each, _growing(each)))
-        self._copy_whole(in_place, shards, before_batch)
+        located = (batch for each in shards for batch in self._in_place(each, _growing(each)))
+        self._copy_whole((part for x in located for part in x.split()), shards, before_batch)
 
     def run_by_layer(self, shards: list[Wanted], gates: Gates) -> None:
         """Only what lies in this host's memory is at hand for every layer. The rest goes first."""
@@ -87,7 +92,7 @@ class Intake:
                 # The forward pass writes to a partial block before it waits for that layer.
                 first += batch.only(is_partial)
                 batches += batch.only(~is_partial)
-            if first or any(wanted.to_fetch for wanted in shards):
+            if first or any(wanted.has_far_chunks for wanted in shards):
                 self._copy_whole(first, shards, lambda: None)
             if batches:
                 self._copy_in_turn(batches, gates)
@@ -143,7 +148,7 @@ class Intake:
             batch.check(trailers, sums())
 
     def _in_place(self, wanted: Wanted, counts: Iterator[int]) -> Iterator[_Batch]:
-        """Batches that can be read where they lie. Other stored chunks are left to fetch."""
+        """Batches that can be read where they lie. Gets for the other stored chunks begin."""
         size, first = wanted.format.object_bytes, 0
         while keys := wanted.keys[first : first + next(counts)]:
             offsets, chunks = self._session.locate(keys, size), first + np.arange(len(keys))
@@ -157,24 +162,28 @@ class Intake:
                     source = _FAR_SOURCES.get(offsets[index], metrics.HOST)
                     wanted.sources[first + index] = metrics.SOURCES.index(source)
                     wanted.to_fetch.append(first + index)
+                    wanted.has_far_chunks = True
             self._counters.add(chunks_read_in_place=int(np.count_nonzero(objects)))
+            self._start_gets(wanted)
             yield from _Batch(wanted, chunks, objects).only(objects != 0)
             first += len(keys)
 
     def _fetched(self, wanted: Wanted) -> Iterator[_Batch]:
-        keys, waiting = wanted.keys, wanted.to_fetch
-        while waiting or self._gets:
-            may_start = waiting and len(self._gets) < _MAX_GETS
-            if may_start and (free := self._free_slots(wanted)):
-                chunks, waiting = waiting[: len(free)], waiting[len(free) :]
-                # Asked for a key twice, Mooncake 0.3.13 fills one buffer and reports both.
-                slots = dict(zip(dict.fromkeys(keys[c] for c in chunks), free, strict=False))
-                self._session.start("get", [*slots], wanted.format.object_bytes, [*slots.values()])
-                self._gets.append(_Get(wanted, chunks, slots))
-            elif self._gets:
+        while wanted.to_fetch or self._gets:
+            self._start_gets(wanted)
+            if self._gets:
                 yield from self._finish_get()
             else:
                 self._check_copy()
+
+    def _start_gets(self, wanted: Wanted) -> None:
+        waiting = wanted.to_fetch
+        while waiting and len(self._gets) < _MAX_GETS and (free := self._free_slots(wanted)):
+            chunks = [waiting.popleft() for _ in free[: len(waiting)]]
+            # Asked for a key twice, Mooncake 0.3.13 fills one buffer and reports both.
+            slots = dict(zip(dict.fromkeys(wanted.keys[c] for c in chunks), free, strict=False))
+            self._session.start("get", [*slots], wanted.format.object_bytes, [*slots.values()])
+            self._gets.append(_Get(wanted, chunks, slots))
 
     def _finish_get(self) -> list[_Batch]:
         (wanted, chunks, slots), arrived = self._gets.popleft(), self._session.finish()
@@ -200,6 +209,9 @@ class Intake:
 
 
 def _growing(wanted: Wanted) -> Iterator[int]:
+    """Once a chunk is far, the network sets the pace, and waits for no more round trips."""
     most = wanted.format.batch_chunks
     yield min(most, -(-_FIRST_BATCH_BYTES // wanted.format.object_bytes))
-    yield from itertools.repeat(most)
+    while not wanted.has_far_chunks:
+        yield most
+    yield from itertools.repeat(_MOST_KEYS_TO_LOCATE)

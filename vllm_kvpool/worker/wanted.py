@@ -1,6 +1,6 @@
 """The objects that some loads need, and what became of each."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -26,7 +26,10 @@ class Wanted:
         self.fates = np.full(len(self.keys), UNTRIED, np.int8)
         self.sources = np.zeros(len(self.keys), np.int8)
         """Indices into `metrics.SOURCES`."""
-        self.to_fetch: list[int] = []
+        self.has_far_chunks = False
+        """Some that are stored cannot be read in place."""
+        self.to_fetch = deque[int]()
+        """Those of them that no get has been started for."""
 
     def end_within_a_block(self, chunks: NDArray[np.intp]) -> NDArray[np.bool_]:
         size = self.format.block_size

@@ -29,6 +29,8 @@ from vllm_kvpool.pool.server.ssd import Ssd
 from vllm_kvpool.pool.server.transfer import PIECE_BYTES, Transfer
 
 _MAX_CLIENTS = 4
+# Enough for an engine's get to be one call. A small second one would leave the link half idle.
+_QUICK_GET_BYTES = 128 << 20
 _MAX_DISK_READERS = 3
 _MIN_PART_BYTES = 512 << 20
 # A put into a full pool is refused at once, and the master looks for victims every 10 ms.
@@ -166,7 +168,7 @@ class Store:
             results = self._read_from_disk(transfer, beat)
         else:
             with self.readers.idle() as readers:
-                piece_bytes = _MAX_CLIENTS * PIECE_BYTES // len(readers)
+                piece_bytes = _QUICK_GET_BYTES // len(readers)
                 results = self.readers.run(transfer, readers, beat, piece_bytes)
         if unreadable := [key for key in rest if results[key] in UNREADABLE]:
             self.remove(unreadable)
